@@ -11,6 +11,8 @@ pytest.importorskip("triton")
 from mla_fx.kernels.attention.tilings import choose_splits
 from mla_fx.lowering.attention import dispatch, triton_kernels, triton_launch
 from mla_fx.lowering.attention.call import AttentionCall
+from mla_fx.lowering.attention.problem import describe
+from mla_fx.lowering.device import gpu
 from mla_fx.lowering.executor import PLANS_KEPT, planned
 from mla_fx.ops.attention import attention
 from tests.attention_cases import (
@@ -31,6 +33,7 @@ CALLS = {
     "scheduled": lambda: make_call([900, 0, 33], paging="indptr", page_size=1, widths=WIDE),
     "prefill": lambda: make_call([400, 70], [9, 2], paging="indptr", causal=True, widths=WIDE),
     "mxfp4": lambda: make_call([200, 70], cache=MXFP4, paging="table", widths=WIDE),
+    "fp8": lambda: make_call([200, 9], cache=FP8, scales="token", paging="table", widths=WIDE),
     "fp8 prefill": lambda: make_call([200], 5, cache=FP8, scales="token", causal=True, widths=WIDE),
 }
 
@@ -58,6 +61,16 @@ def test_results_repeat_whatever_fresh_memory_holds(name, device, monkeypatch):
     assert_right(call, results[0])
     for result in results[1:]:
         assert_equal(result, results[0])
+
+
+@pytest.mark.parametrize("parts", [12, 40, 140])
+def test_every_part_is_merged(parts, device):
+    keys = parts * (32 if device == "cpu" else 64)
+    call = to_device(make_call([keys], heads=2, widths=(64, 0)), device)
+    large = gpu(call.q_latent.device)._replace(multiprocessors=parts)
+    plan = triton_launch.Plan(describe(call), large)
+    assert plan.launches(call).sizes.splits == parts
+    assert_right(call, plan.run(call))
 
 
 def test_launches_are_reused_only_for_equal_layouts_and_numbers(device):

@@ -23,6 +23,7 @@ class Format:
     cuda_arch: int
     word_bits: int = 16
     look_up_codes: bool = False
+    shifted: bool = False
 
 
 @triton.jit

@@ -34,5 +34,4 @@ def test_kernels_compile_and_fit(arch):
     assert len(report["prefill"]["shared_memory"]) == 3  # schedule, attention and combine
     assert report["decode"]["stages"] > 1  # the fall-back without a pipeline is not needed
     if arch == "sm90" and triton.__version__.startswith("3.6."):
-        by_hand = {name for name in names if report[name]["by_hand"]}
-        assert by_hand == {"prefill", "mxfp4", "fp8 prefill"}
+        assert {name for name in names if not report[name]["by_hand"]} == {"float32", "masked"}

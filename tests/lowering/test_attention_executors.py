@@ -102,16 +102,25 @@ CALLS = {
     "kept keys": lambda: make_call([70] * 2, 3, keep_scores=torch.rand(1, 1, 1, 70) < 0.5),
     "row scale": lambda: make_call([70, 9], 2, row_scale=torch.tensor([[1.0], [-2], [0], [0.5]])),
     "head scale": lambda: make_call([70], 3, row_scale=torch.randn(1, 16), scale=-0.1),
+    "scaled bf16 decode": lambda: make_call([70], scales="shared"),
     "scaled bf16": lambda: make_call([70, 9], 4, scales="shared", paging="table"),
     "fp8": lambda: make_call([200] * 2, cache=FP8, scales="tensor", widths=WIDE),
     "fp8 by token": lambda: make_call([200, 9], cache=FP8, scales="token", paging="table"),
+    "wide fp8 by token": lambda: make_call(
+        [200, 9], cache=FP8, scales="token", paging="table", page_size=3, widths=WIDE
+    ),
+    "fp8 masked": lambda: make_call(
+        [150], 2, heads=5, cache=FP8, scales="shared", widths=(96, 0), bias=with_holes(1, 1, 1, 150)
+    ),
     "fp8 prefill": lambda: make_call([200], 5, cache=FP8, scales="token", causal=True, widths=WIDE),
     "fp8 unaligned": lambda: make_call([70], cache=FP8, layout="unaligned"),
     "fp8 queries": lambda: make_call([70], dtype=FP8, row_scale=torch.full((1, 1), 0.3)),
     "fp8 queries over bf16": lambda: make_call([70], dtype=FNUZ, cache=BF16),
+    "wide fnuz": lambda: make_call([70], cache=FNUZ, scales="tensor", widths=(256, 32)),
     "fnuz": lambda: make_call([70, 9], 3, cache=FNUZ, dtype=FP16, scales="shared"),
     "fp8 under float32": lambda: make_call([70], cache=FP8, dtype=FP32, scales="shared"),
     "mxfp4": lambda: make_call([200, 70], cache=MXFP4, paging="table", widths=WIDE),
+    "wide mxfp4": lambda: make_call([150], cache=MXFP4, widths=WIDE),
     "mxfp4 prefill": lambda: make_call([150], 5, cache=MXFP4, causal=True, widths=WIDE),
     "mxfp4 masked": lambda: make_call(
         [150], cache=MXFP4, dtype=FP16, widths=(320, 0), bias=with_holes(1, 1, 1, 150)
@@ -162,6 +171,47 @@ def test_mxfp4_takes_scales_outside_the_range_of_fp16(exponent, executor, device
     check(call, executor, device)
 
 
+def loud_keys_that_score_low(call):
+    """Their rope scores overflow on the way, to minus infinity, and are small in the end."""
+    call.q_rope.fill_(2.0**-72)
+    call.rope_cache[0, ::2], call.rope_scale[0, ::2] = 0xAA, 127 + 70
+
+
+def faint_keys_under_loud_queries(call):
+    call.q_rope.mul_(2.0**90)
+    call.rope_scale.sub_(90)
+
+
+def faint_values_beside_usual_keys(call):
+    call.latent_scale.sub_(80)
+
+
+def loud_values_in_one_tile(call):
+    call.q_latent.mul_(2.0**-80)
+    call.latent_scale[0, 64:128].add_(80)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        loud_keys_that_score_low,
+        faint_keys_under_loud_queries,
+        faint_values_beside_usual_keys,
+        loud_values_in_one_tile,
+    ],
+)
+def test_mxfp4_takes_extreme_scales_in_one_part(change, executor, device):
+    call = make_call([150], cache=MXFP4, widths=WIDE)
+    change(call)
+    check(call, executor, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[4000, 70], [30000], [130, 1, 0, 64] * 50])
+def test_long_and_many_requests(lengths, executor):
+    check(poison_unseen_slots(make_call(lengths, paging="indptr", widths=WIDE)), executor, "cuda")
+
+
 @pytest.mark.parametrize(
     "name, field",
     [
@@ -169,6 +219,7 @@ def test_mxfp4_takes_scales_outside_the_range_of_fp16(exponent, executor, device
         ("dense", "q_latent"),
         ("fp8", "rope_cache"),
         ("mxfp4 prefill", "rope_scale"),
+        ("wide mxfp4", "rope_scale"),
         ("bias by key", "bias"),
     ],
 )

@@ -117,12 +117,19 @@ class Variant(ResultVariant):
     by_hand: bool
     surveyed: bool  # the schedule kernel writes the units' costs; else they follow from lengths
     one_unit_each: bool
+    code_table: bool
+    shifted: bool  # see `formats.SHIFT`
     look_up_codes: bool = False
 
     @property
     def planes(self) -> int:
         """Values in a word. Plane i of a tile holds value i of every word."""
         return max(self.word_bits // (4 if self.cache_format == "mxfp4" else 8), 1)
+
+    @property
+    def keys_in_pairs(self) -> bool:
+        """For the scores, plane i holds word i of every two. That saves FP8 a permutation."""
+        return self.by_hand and self.cache_format == "e4m3fn"
 
     @property
     def word_dtype(self) -> Any:
@@ -154,7 +161,9 @@ class Variant(ResultVariant):
         return ResultVariant(*(getattr(self, f.name) for f in dataclasses.fields(ResultVariant)))
 
     @property
-    def for_any_code_table(self) -> "Variant":
-        """Small and plain, so that it adds no registers or shared memory to the E2M1 path."""
+    def for_any_values(self) -> "Variant":
+        """Takes any MXFP4 code table and scales. It is small, to add nothing to the usual path."""
         keys, stages = (self.keys if self.by_hand else 16), 1
-        return dataclasses.replace(self, look_up_codes=True, keys=keys, stages=stages)
+        return dataclasses.replace(
+            self, look_up_codes=self.code_table, shifted=False, keys=keys, stages=stages
+        )

@@ -52,7 +52,7 @@ def _add_scores(
 
 
 @triton.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.constexpr) -> None:
+def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.constexpr) -> bool:
     request = share.request
     rows = read_rows(a, share, tl.arange(0, v.rows), v)
     columns = tl.arange(0, v.chunk_columns)
@@ -97,6 +97,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.const
     total = tl.where(spoiled, float("nan"), tl.sum(softmax.totals, 1))
     result = softmax.top, total, softmax.unit
     write_share(a, share, join_planes(sums, v), result, tl.arange(0, v.rows), columns, v)
+    return True
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Merges the partial results of split units, in a fixed order.
 
-Each step reads `BLOCK` values: few parts of many columns, or many parts of few. So a unit with a
-hundred parts takes no longer than one with two, since it has more programs too.
+Each step reads few parts of many columns, or many parts of few. So a unit with a hundred parts
+takes little longer than one with two, since it has more programs too.
 """
 
 import triton
@@ -20,17 +20,16 @@ from mla_fx.kernels.attention.workspace import (
 )
 
 ROWS = tl.constexpr(4)  # one for each warp, so that no sum crosses warps
-PARTS_AT_ONCE = tl.constexpr(128)
+MANY_PARTS = tl.constexpr(48)  # up to here wide steps are faster, even several in a row
 
 
 @triton.constexpr_function
 def columns_of_step(parts: int, width: int) -> int:
-    return min(max(2048 // parts, 8), 256, width)
+    return min(16 if parts > MANY_PARTS.value else 256, width)
 
 
 def steps_of_unit(parts: int, rows: int, width: int) -> int:
-    padded = next((size for size in (4, 8, 32) if parts <= size), PARTS_AT_ONCE.value)
-    return rows // ROWS.value * (width // columns_of_step(padded, width))
+    return rows // ROWS.value * (width // columns_of_step(parts, width))
 
 
 @triton.jit
@@ -50,7 +49,7 @@ def _merge(
         column = step % STEPS_A_ROW * COLUMNS + tl.arange(0, COLUMNS)
         top = tl.full([ROWS], float("-inf"), tl.float32)
         total, sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-        for first_part in range(0, parts if PARTS == PARTS_AT_ONCE else 1, PARTS):
+        for first_part in range(0, parts if PARTS > 8 else 1, PARTS):
             part = tl.arange(0, PARTS)[None, :] + first_part
             slot = first_slot + part
             if v.scheduled:  # a worker's even slot continues a unit, and its odd slot begins one
@@ -98,10 +97,10 @@ def combine_kernel(a: Arguments, v: tl.constexpr) -> None:
         first_row = tl.program_id(0) // units_each * rows_each + skipped
         rows = rows_each - skipped
     unit = first_slot, parts, first_row, rows
-    if parts > 32:
-        _merge(a, unit, first_step, programs, PARTS_AT_ONCE, v)
+    if parts > MANY_PARTS:
+        _merge(a, unit, first_step, programs, 128, v)
     elif parts > 8:
-        _merge(a, unit, first_step, programs, 32, v)
+        _merge(a, unit, first_step, programs, 16, v)
     elif parts > 4:
         _merge(a, unit, first_step, programs, 8, v)
     elif parts > 0:

@@ -10,13 +10,19 @@ import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
 
+# A `shifted` variant saves one product for each MXFP4 value: it leaves the values this much too
+# small. Scales or queries above 2^47 may then overflow, and values below 2^-70 vanish. Where that
+# matters it shows in the sums, and the share is done again without the shift.
+SHIFT = tl.constexpr(2.0**63)
+QUERY_SHIFT = tl.constexpr(2.0**80)
+
 
 @triton.constexpr_function
-def _e4m3_ptx(plane: int, cuda_arch: int) -> str:
+def _e4m3_ptx(plane: int, cuda_arch: int, in_pairs: bool) -> str:
     if cuda_arch >= 89:  # both planes make the same permutation, so it is compiled once
         return f"""{{
             .reg .b32 sorted; .reg .b16 plane0, plane1;
-            prmt.b32 sorted, $1, 0, 0x3120;
+            {"mov.b32 sorted, $1" if in_pairs else "prmt.b32 sorted, $1, 0, 0x3120"};
             mov.b32 {{plane0, plane1}}, sorted;
             cvt.rn.f16x2.e4m3x2 $0, plane{plane};
         }}"""
@@ -39,20 +45,21 @@ def _e4m3_ptx(plane: int, cuda_arch: int) -> str:
 
 
 @triton.constexpr_function
-def _e2m1_ptx(plane: int, cuda_arch: int) -> str:
-    # The product copies the code to bits 6-9 and 12-15, where the mask keeps the magnitude of
-    # one copy and the sign of the other. As a bf16, that is the code's value times 2^-126.
-    mask, factor = (("0x000F000F", "0x1040"), ("0x00F000F0", "0x0104"))[plane % 2]
+def _e2m1_ptx(plane: int, cuda_arch: int, shifted: bool) -> str:
+    # A code's sign goes to bit 15 and its magnitude to bits 6-8. As a bf16, that is its value
+    # times 2^-126. The two planes of a byte make the same blend, so it is compiled once.
+    shifts = "shl.b32 signs, $1, 8; shl.b32 x, $1, 2;", "mov.b32 signs, $1; shr.u32 x, $1, 6;"
     multiply, addend = ("mul", "") if cuda_arch >= 90 else ("fma", ", minus_zero")
+    normalise = "" if shifted else f"{multiply}.rn.bf16x2 x, x, two_to_126{addend};"
     return f"""{{
-        .reg .b32 x, two_to_126, minus_zero;
-        shr.u32 x, $1, {plane // 2 * 8};
-        and.b32 x, x, {mask};
-        mul.lo.u32 x, x, {factor};
+        .reg .b32 x, signs, two_to_126, minus_zero;
+        {shifts[plane // 2]}
+        lop3.b32 x, signs, x, 0x88008800, 0xE4;
+        shl.b32 x, x, {(4, 0)[plane % 2]};
         and.b32 x, x, 0x81C081C0;
         mov.b32 two_to_126, 0x7E807E80;
         mov.b32 minus_zero, 0x80008000;
-        {multiply}.rn.bf16x2 x, x, two_to_126{addend};
+        {normalise}
         {multiply}.rn.bf16x2 $0, x, $2{addend};
     }}"""
 
@@ -86,7 +93,9 @@ def decode_e8m0(byte: tl.tensor, seen: tl.tensor, v: tl.constexpr) -> tl.tensor:
     bits = tl.where(byte == 255, 0x7FC0, tl.maximum(byte << 7, 0x40))  # byte 0 is a subnormal
     if v.look_up_codes:
         bits = tl.where(seen[:, None], bits, 0)
-    if v.dot_dtype == tl.bfloat16:
+    if v.shifted:
+        scale = (byte.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True) * (2.0**126 / SHIFT)
+    elif v.dot_dtype == tl.bfloat16:
         scale = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         scale = (bits << 16).to(tl.float32, bitcast=True)
@@ -94,11 +103,12 @@ def decode_e8m0(byte: tl.tensor, seen: tl.tensor, v: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _fp8_plane(words: tl.tensor, plane: tl.constexpr, v: tl.constexpr) -> tl.tensor:
+def _fp8_plane(
+    words: tl.tensor, plane: tl.constexpr, v: tl.constexpr, in_pairs: tl.constexpr
+) -> tl.tensor:
     if v.cuda_arch > 0 and v.word_bits == 16 and v.cache_format == "e4m3fn":
-        values = tl.inline_asm_elementwise(
-            _e4m3_ptx(plane, v.cuda_arch), "=r,r", [words], tl.float16, is_pure=True, pack=2
-        )
+        ptx: tl.constexpr = _e4m3_ptx(plane, v.cuda_arch, in_pairs)
+        values = tl.inline_asm_elementwise(ptx, "=r,r", [words], tl.float16, is_pure=True, pack=2)
     else:
         values = decode_e4m3(words >> 8 * plane, v.cache_format)
     return values
@@ -115,7 +125,7 @@ def _mxfp4_plane(
         values = tl.where(scales == 0, 0.0, values * scales.to(tl.float32))
     elif v.cuda_arch > 0 and v.word_bits == 16 and v.dot_dtype == tl.bfloat16:
         values = tl.inline_asm_elementwise(
-            _e2m1_ptx(plane, v.cuda_arch),
+            _e2m1_ptx(plane, v.cuda_arch, v.shifted),
             "=r,r,r",
             [words, scales],
             tl.bfloat16,
@@ -128,7 +138,13 @@ def _mxfp4_plane(
 
 
 @triton.jit
-def unpack(a: Arguments, words: tl.tensor, scales: tl.tensor, v: tl.constexpr) -> tl.tuple:
+def unpack(
+    a: Arguments,
+    words: tl.tensor,
+    scales: tl.tensor,
+    v: tl.constexpr,
+    in_pairs: tl.constexpr = False,
+) -> tl.tuple:
     """The planes of a tile. `scales` has its shape, and counts only for MXFP4."""
     planes: tl.tuple = ()
     for plane in tl.static_range(v.planes):
@@ -137,9 +153,19 @@ def unpack(a: Arguments, words: tl.tensor, scales: tl.tensor, v: tl.constexpr) -
         elif v.cache_format == "mxfp4":
             values = _mxfp4_plane(a, words, scales, plane, v)
         else:
-            values = _fp8_plane(words, plane, v)
+            values = _fp8_plane(words, plane, v, in_pairs)
         planes += (values.to(v.dot_dtype),)
     return planes
+
+
+@triton.jit
+def shift_lost_nothing(sums: tl.tuple) -> tl.tensor:
+    """Whether each row of the chunks is finite, and far larger than whatever vanished."""
+    size = tl.abs(sums[0])
+    for i in tl.static_range(1, len(sums)):
+        size += tl.abs(sums[i])
+    size = tl.sum(size, 1)
+    return tl.min(((size > 2.0**-30 / SHIFT) & (size < float("inf"))).to(tl.int32), 0) == 1
 
 
 @triton.jit

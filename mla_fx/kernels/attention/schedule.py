@@ -210,9 +210,12 @@ def has_bad_page(
             first = keys.start // a.size.page_size
             stop = tl.where(keys.start < keys.end, (keys.end - 1) // a.size.page_size + 1, first)
         found = offsets * 0
-        for base in range(first, stop, offsets.shape[0]):
-            page = read_entry(a, request.first_entry + base + offsets, base + offsets < stop)
-            page = page_named(a, page, v)
-            found |= ((page < 0) | (page >= a.size.pages)).to(tl.int32)
+        # Each step waits for memory, so small pages get long steps. They slow `attend.py` down.
+        LOADS: tl.constexpr = 8 if v.by_hand and v.page_size < 8 and not v.one_page_each else 1
+        for base in range(first, stop, LOADS * offsets.shape[0]):
+            for i in tl.static_range(LOADS):
+                entry = base + i * offsets.shape[0] + offsets
+                page = page_named(a, read_entry(a, request.first_entry + entry, entry < stop), v)
+                found |= ((page < 0) | (page >= a.size.pages)).to(tl.int32)
         bad = tl.max(found, 0) > 0
     return bad

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
+from mla_fx.kernels.attention.formats import SHIFT
 from mla_fx.kernels.attention.requests import Request, keys_of_token
 from mla_fx.kernels.attention.schedule import Keys, Share
 
@@ -120,6 +121,8 @@ def begin_softmax(a: Arguments, zeros: tl.tensor, ones: tl.tensor, v: tl.constex
         unit *= TINY
     elif v.latent_scale == "tensor":
         unit *= tl.load(a.ptr.latent_scale).to(tl.float32)
+    elif v.shifted:
+        unit *= SHIFT
     return Softmax(ones * float("-inf"), zeros, unit)
 
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.formats import decode_e4m3
+from mla_fx.kernels.attention.formats import QUERY_SHIFT, SHIFT, decode_e4m3
 from mla_fx.kernels.attention.requests import Request, clamp, page_named, read_entry
 from mla_fx.kernels.attention.schedule import Keys
 from mla_fx.kernels.attention.softmax import Rows
@@ -99,9 +99,15 @@ def read_queries(
         factor = (exponent << 23).to(tl.float32, bitcast=True)
         inverse = (254 - exponent << 23).to(tl.float32, bitcast=True)
         chunks = [chunk.to(tl.float32) * inverse[:, None] for chunk in chunks]
+    if v.shifted:  # so queries overflow before they are large enough to miss a vanished key
+        chunks = [chunk.to(tl.float32) * QUERY_SHIFT for chunk in chunks]
+        factor *= SHIFT / QUERY_SHIFT
     planes: tl.tuple = ()
     for i in tl.static_range(len(chunks)):
-        planes += split_planes(chunks[i].to(v.dot_dtype), v.planes)
+        q = chunks[i].to(v.dot_dtype)
+        if v.keys_in_pairs:
+            q = q.reshape(q.shape[0], q.shape[1] // 4, 2, 2).permute(0, 1, 3, 2).reshape(q.shape)
+        planes += split_planes(q, v.planes)
     return planes, factor
 
 

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from mla_fx.kernels.attention.arguments import Tiling
 
-SHORT_KEYS = 1 << 17
+MANY_REQUESTS = 128
 
 
 class Workload(NamedTuple):
-    """What the rules depend on. It holds no length, so a growing cache seldom changes kernel."""
+    """What the rules depend on. It holds no length, so a growing cache keeps its kernel."""
 
     rows: int  # of a request
     width: int  # of the latent part
     cache_bits: int
     float32: bool
     indirect: bool  # a tile's load waits for another load: of page numbers, or of a bias
-    short: bool  # so few keys in all that starting and merging cost as much as reading them
+    many_requests: bool  # so that a program often ends one and starts another
     suits_hopper_loops: bool
 
 
@@ -32,8 +32,10 @@ def tilings(arch: str, work: Workload) -> Iterator[Tiling]:
     if arch == "sm90" and work.suits_hopper_loops:
         if work.rows > 16:
             yield Tiling(64, 64, 512, 8, 1, by_hand=True, gang=_gang(work, 64))
-        elif work.cache_bits == 4 and work.width > 128:
-            yield Tiling(16, 64, 256, 4, 1, by_hand=True, gang=_gang(work, 16))
+        elif work.width * work.cache_bits > 512:  # a chunk has 64 words
+            # With one stage two programs fit, and one reads while the other starts.
+            one_stage = work.cache_bits == 4 or (work.cache_bits == 16 and work.many_requests)
+            yield Tiling(16, 64, 1024 // work.cache_bits, 4, 1 if one_stage else 2, by_hand=True)
     if not work.float32:
         # In narrower chunks a thread meets fewer keys, and so makes fewer look-ups.
         columns = 128 if work.cache_bits == 16 or work.indirect else 256
@@ -44,8 +46,7 @@ def tilings(arch: str, work: Workload) -> Iterator[Tiling]:
                 yield Tiling(32, 64, 256, 8, stages, gang=_gang(work, 32))
             # On sm90, one program a multiprocessor with large tiles beats two with small ones.
             if work.cache_bits < 16 or work.width <= 256 or arch == "sm90":
-                starts_slowly = work.cache_bits == 8 and work.indirect and work.short
-                warps = 8 if work.cache_bits == 4 or starts_slowly else 4
+                warps = 8 if work.cache_bits == 4 else 4
                 yield Tiling(16, 64, columns, warps, stages, gang=_gang(work, 16))
             yield Tiling(16, 32, columns, 4, stages, gang=_gang(work, 16))
         yield Tiling(16, 32, 128, 4, 1, gang=_gang(work, 16))

@@ -34,18 +34,23 @@ def _attend_to(
 ) -> None:
     if share.first_row < share.request.tokens * v.heads:
         keys = keys_of_share(a, share, scan, v)
-        if a.ptr.code_table is None:  # noqa: SIM114 (one test is at compile time, one at run time)
-            attend(a, share, keys, scan, v)
-        elif code_table_is_e2m1(a, scan % 16):
+        if not v.code_table and not v.shifted:
             attend(a, share, keys, scan, v)
         else:
-            general: tl.constexpr = v.for_any_code_table
-            attend(a, share, keys, scan, general)
+            done = code_table_is_e2m1(a, scan % 16) if v.code_table else True
+            if done:
+                done = attend(a, share, keys, scan, v)
+            if not done:
+                general: tl.constexpr = v.for_any_values
+                attend(a, share, keys, scan, general)
 
 
 @triton.jit
 def for_each_share(attend: tl.constexpr, a: Arguments, scan: tl.tensor, v: tl.constexpr) -> None:
-    """Calls `attend` on each of this program's shares. `scan` counts up to SCAN_BLOCK."""
+    """Calls `attend` on each of this program's shares. `scan` counts up to SCAN_BLOCK.
+
+    It returns whether its result stands. If not, it is called again with a slower variant.
+    """
     follow_previous_kernel(v)
     if v.scheduled:
         worker = tl.program_id(0) // v.gang

@@ -13,7 +13,7 @@ from mla_fx.kernels.attention.arguments import Arguments, Results, Sizes, Tensor
 from mla_fx.kernels.attention.attend import attention_kernel
 from mla_fx.kernels.attention.combine import combine_kernel
 from mla_fx.kernels.attention.schedule import schedule_kernel
-from mla_fx.kernels.attention.tilings import SHORT_KEYS, Workload
+from mla_fx.kernels.attention.tilings import MANY_REQUESTS, Workload
 from mla_fx.kernels.launch import CompiledKernel, InterpretedKernel, Value, pointer
 from mla_fx.lowering.attention.problem import AttentionProblem
 from mla_fx.lowering.device import Gpu
@@ -118,7 +118,8 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
     scheduled = _needs_schedule(p)
     tokens, ranges = p.tokens_per_request, p.has_key_starts or p.has_key_ends
     gang = tiling.gang if scheduled else 1
-    one_scale = _has_one_scale(p)
+    one_scale, dot_dtype = _has_one_scale(p), _dot_dtype(p, arch)
+    narrow = tiling.by_hand and tiling.rows == 16
     return Variant(
         heads=p.heads,
         latent_width=p.latent_width,
@@ -126,7 +127,7 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
         q_format=FORMATS.get(p.q_dtype, "float"),
         cache_format=FORMATS.get(p.cache_dtype, "float"),
         word_bits=_word_bits(p, layouts),
-        dot_dtype=_dot_dtype(p, arch),
+        dot_dtype=dot_dtype,
         dot_precision="tf32x3" if arch.startswith("sm") else "ieee",
         page_size=0 if p.one_page_each or page_size & (page_size - 1) else page_size,
         one_page_each=p.one_page_each,
@@ -142,6 +143,8 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
         scheduled=scheduled,
         surveyed=scheduled and (tokens is None or (ranges and tokens > 1)),
         one_unit_each=tokens == 1 and p.heads <= tiling.rows * gang,
+        code_table=p.has_code_table,
+        shifted=narrow and p.cache_dtype == torch.uint8 and dot_dtype == tl.bfloat16,
         cuda_arch=int(arch[2:]) if arch.startswith("sm") else 0,
         **tiling._replace(gang=gang)._asdict(),
     )
@@ -150,8 +153,10 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
 def _kernel_of(variant: Variant) -> Any:
     if not variant.by_hand:
         return attention_kernel
-    from mla_fx.kernels.attention.hopper import quantised, wide
+    from mla_fx.kernels.attention.hopper import narrow, quantised, wide
 
+    if variant.rows == 16:
+        return narrow.narrow_attention_kernel
     if variant.cache_format == "float":
         return wide.wide_attention_kernel
     return quantised.quantised_attention_kernel
@@ -167,7 +172,9 @@ def _compile(
     options: dict[str, Any] = {"num_warps": 4, "num_stages": 1}
     if function not in (schedule_kernel, combine_kernel):
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
-        if variant.by_hand and variant.cache_format == "float":
+        if variant.by_hand and variant.rows == 16:
+            options["maxnreg"] = 255  # else ptxas saves registers for programs that do not fit
+        elif variant.by_hand and variant.cache_format == "float":
             options["maxnreg"] = 168  # for its three warp groups, which share them out unequally
     if variant.cuda_arch >= 90:
         options["launch_pdl"] = True
@@ -196,7 +203,7 @@ def workload_of(p: AttentionProblem, layouts: Tensors) -> Workload:
         cache_bits=4 if p.cache_dtype == torch.uint8 else 8 * p.cache_dtype.itemsize,
         float32=torch.float32 in (p.q_dtype, p.cache_dtype),
         indirect=(p.has_kv_indices and not p.one_page_each) or p.bias is not None,
-        short=p.keys <= SHORT_KEYS,
+        many_requests=p.requests > MANY_REQUESTS,
         suits_hopper_loops=_suits_hopper_loops(p, layouts),
     )
 

@@ -128,8 +128,31 @@ def start_copy(
 
 
 @gluon.jit
+def refill(
+    a: Arguments,
+    keys: Keys,
+    step: gl.tensor,
+    looked_up: gl.tuple,
+    buffers: gl.tuple,
+    v: gl.constexpr,
+) -> None:
+    """One group of copies, which is empty past the last tile."""
+    if first_key_of(keys, step, v) < keys.end:
+        start_copy(a, keys, step, looked_up, buffers, v)
+    hopper.async_copy.commit_group()
+
+
+@gluon.jit
+def write_chunks(
+    a: Arguments, share: Share, chunks: gl.tuple, softmax: gl.tuple, v: gl.constexpr
+) -> None:
+    layout: gl.constexpr = chunks[0].type.layout
+    softmax = [gl.convert_layout(x, gl.SliceLayout(1, layout)) for x in softmax]
+    write_share(a, share, chunks, softmax, down(v.rows, layout), across(v.chunk_columns, layout), v)
+
+
+@gluon.jit
 def finish(a: Arguments, share: Share, sums: gl.tuple, softmax: gl.tuple, v: gl.constexpr) -> None:
     layout: gl.constexpr = row_layout(v.rows, v.warps)
-    softmax = [gl.convert_layout(x, gl.SliceLayout(1, layout)) for x in softmax]
     chunks = [gl.convert_layout(chunk, layout) for chunk in join_planes(sums, v)]
-    write_share(a, share, chunks, softmax, down(v.rows, layout), across(v.chunk_columns, layout), v)
+    write_chunks(a, share, chunks, softmax, v)

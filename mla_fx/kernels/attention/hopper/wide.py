@@ -125,7 +125,7 @@ def _sum(a: Arguments, share: Share, keys: Keys, shared: Shared, v: gl.constexpr
 
 
 @gluon.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> None:
+def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> bool:
     shared = Shared(
         allocate_tiles(v.dot_dtype, 2, v),
         allocate(v.dot_dtype, 1, v.rows, v.keys),
@@ -151,6 +151,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
     for i in gl.static_range(4):
         mbarrier.invalidate(shared.barriers.index(i))
     finish(a, share, sums, (top, total, unit), v)
+    return True
 
 
 @gluon.jit

@@ -1,0 +1,236 @@
+"""16 rows, where waiting for the cache or unpacking it is the limit.
+
+wgmma wants 64 rows, so the scores are computed transposed. They then pass through shared memory to
+a layout in which no row spans two warps, so the softmax needs no barrier.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from mla_fx.kernels.attention.arguments import Arguments
+from mla_fx.kernels.attention.formats import shift_lost_nothing, unpack
+from mla_fx.kernels.attention.hopper.scales import (
+    fetch_scales,
+    look_up_scales,
+    share_scales,
+    take_scale,
+    unpack_chunk,
+)
+from mla_fx.kernels.attention.hopper.staging import (
+    across,
+    allocate,
+    allocate_tiles,
+    down,
+    first_key_of,
+    look_up_tile,
+    product_layout,
+    refill,
+    scan_offsets,
+    stage_queries,
+    unknown_zero,
+    write_chunks,
+)
+from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
+from mla_fx.kernels.attention.softmax import (
+    advance_softmax,
+    begin_softmax,
+    masked_logits,
+    read_rows,
+    score_factor,
+    visible_keys,
+)
+from mla_fx.kernels.attention.tiles import join_planes
+from mla_fx.kernels.attention.work import for_each_share
+
+TRANSPOSED = gl.constexpr(product_layout(16, 4))
+UPRIGHT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
+BY_ROW = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
+
+
+class Shared(NamedTuple):
+    queries: Any
+    planes: Any  # of an MXFP4 tile, which costs more to unpack twice than to keep
+    scores: Any
+    weights: Any
+    decay: Any
+
+
+@gluon.jit
+def _allocate(queries: gl.tuple, v: gl.constexpr) -> Shared:
+    planes: gl.tuple = ()
+    if v.cache_format == "mxfp4":
+        for _ in gl.static_range(v.chunks * v.planes):
+            planes += (allocate(v.dot_dtype, 1, v.keys, v.chunk_columns // v.planes),)
+    scores = gl.allocate_shared_memory(
+        gl.float32, [v.rows, v.keys], gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
+    )
+    decay = gl.allocate_shared_memory(gl.float32, [v.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Shared(queries, planes, scores, allocate(v.dot_dtype, 1, v.rows, v.keys), decay)
+
+
+@gluon.jit
+def _read_words(buffer: gl.shared_memory_descriptor) -> gl.tensor:
+    return buffer.load(gl.DotOperandLayout(0, TRANSPOSED, 2))
+
+
+@gluon.jit
+def _score(
+    a: Arguments, tile: gl.tuple, scales: gl.tuple, shared: Shared, zero: gl.tensor, v: gl.constexpr
+) -> gl.tensor:
+    """The chunks of an MXFP4 tile are in registers already."""
+    zeros = gl.zeros([v.keys, v.rows], gl.float32, TRANSPOSED)
+    total = hopper.warpgroup_mma_init(zeros)
+    for chunk in gl.static_range(len(tile)):
+        if chunk == v.chunks and not v.one_scale:
+            latent = hopper.warpgroup_mma_wait(0, (total,))
+            total = hopper.warpgroup_mma_init(zeros)
+        if v.cache_format == "float":
+            planes = (tile[chunk],)
+        else:
+            words = tile[chunk] if v.cache_format == "mxfp4" else _read_words(tile[chunk])
+            planes = unpack_chunk(a, words, scales, chunk, v)
+        for i in gl.static_range(v.planes):
+            if chunk < v.chunks and v.cache_format == "mxfp4":
+                shared.planes[chunk * v.planes + i].index(0).store(planes[i])
+            query = shared.queries[chunk * v.planes + i].index(zero).permute((1, 0))
+            total = hopper.warpgroup_mma(planes[i], query, total, is_async=True)
+            if v.cache_format != "float":  # frees the registers of the plane before
+                total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
+    scores = hopper.warpgroup_mma_wait(0, (total,)).T
+    layout: gl.constexpr = scores.type.layout
+    scale = take_scale(scales[0], layout, v.latent_scale)
+    if v.one_scale:
+        scores *= scale
+    else:
+        scores = latent.T * scale + scores * take_scale(scales[1], layout, v.rope_scale)
+    if v.shifted:
+        scores += scores * 0  # minus infinity would hide a key, where NaN shows the overflow
+    return scores
+
+
+@gluon.jit
+def _add_tile(
+    a: Arguments, sums: gl.tuple, tile: gl.tuple, shared: Shared, v: gl.constexpr
+) -> gl.tuple:
+    decay = shared.decay.load(gl.SliceLayout(1, UPRIGHT))[:, None]
+    weights = shared.weights.index(0).load(gl.DotOperandLayout(0, UPRIGHT, 2))
+    added: gl.tuple = ()
+    for chunk in gl.static_range(v.chunks):
+        planes = unpack(a, tile[chunk].load(gl.DotOperandLayout(1, UPRIGHT, 2)), None, v)
+        for i in gl.static_range(v.planes):
+            added += (mma_v2(weights, planes[i], sums[chunk * v.planes + i] * decay),)
+    return added
+
+
+@gluon.jit
+def _start_adding_planes(sums: gl.tuple, shared: Shared, zero: gl.tensor) -> gl.tuple:
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+    decay = shared.decay.load(gl.SliceLayout(0, TRANSPOSED))[None, :]
+    sums = [x * decay for x in sums]
+    weights = shared.weights.index(zero).permute((1, 0))
+    pending: gl.tuple = ()
+    for i in gl.static_range(len(sums)):
+        plane = shared.planes[i].index(zero).permute((1, 0))
+        pending += (hopper.warpgroup_mma(plane, weights, sums[i], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def _await_sums(pending: gl.tuple, shared: Shared) -> gl.tuple:
+    # Naming the operands keeps their memory from being reused while the products read it.
+    sums = hopper.warpgroup_mma_wait(0, pending + shared.planes + (shared.weights,))[: len(pending)]
+    gl.thread_barrier()
+    return sums
+
+
+@gluon.jit
+def _no_sums(v: gl.constexpr) -> gl.tuple:
+    WORDS: gl.constexpr = v.chunk_columns // v.planes
+    if v.cache_format == "mxfp4":
+        zeros = (gl.zeros([WORDS, v.rows], gl.float32, TRANSPOSED),) * (v.chunks * v.planes)
+        # The wait pins them to registers. Else ptxas moves them later, and serialises all products.
+        sums = [hopper.warpgroup_mma_init(x) for x in hopper.warpgroup_mma_wait(0, zeros)]
+    else:
+        sums = (gl.zeros([v.rows, WORDS], gl.float32, UPRIGHT),) * (v.chunks * v.planes)
+    return sums
+
+
+@gluon.jit
+def _uniform(flag: gl.tensor) -> gl.tensor:
+    """Shows ptxas that a warp agrees. Else no loop around a branch on it gets uniform registers."""
+    shuffle: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return gl.inline_asm_elementwise(shuffle, "=r,r", [flag.to(gl.int32)], gl.int32, False, 1) == 1
+
+
+@gluon.jit
+def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
+    request, first = share.request, gl.to_tensor(0)
+    tiles = allocate_tiles(v.dot_dtype if v.cache_format == "float" else gl.uint16, v.stages, v)
+    first_slots = look_up_tile(a, share, keys, 0, v), look_up_scales(a, share, keys, 0, v)
+    slots, scale_slots = look_up_tile(a, share, keys, 1, v), look_up_scales(a, share, keys, 1, v)
+    refill(a, keys, first, first_slots[0], tiles, v)
+    fetched = fetch_scales(a, keys, first, first_slots[1], v)
+    queries, factor = stage_queries(a, share, v)
+    if v.stages == 2:
+        refill(a, keys, first + 1, slots, tiles, v)
+    spoiled = has_bad_page(a, share, keys, scan, v)
+
+    shared = _allocate(queries, v)
+    rows = read_rows(a, share, down(v.rows, BY_ROW), v)
+    factor = score_factor(a, rows, gl.convert_layout(factor, gl.SliceLayout(1, BY_ROW)))
+    zeros = gl.zeros([v.rows, v.keys], gl.float32, BY_ROW)
+    softmax = begin_softmax(a, zeros, gl.full_like(factor, 1.0), v)
+    sums = _no_sums(v)
+
+    for step in range(gl.cdiv(keys.end - keys.first, v.keys)):
+        first_key = first_key_of(keys, step, v)
+        zero = unknown_zero(first_key)
+        scales = share_scales(fetched, v)
+        fetched = fetch_scales(a, keys, step + 1, scale_slots, v)
+        scale_slots = look_up_scales(a, share, keys, step + 2, v)
+        slots = look_up_tile(a, share, keys, step + v.stages, v)
+        hopper.async_copy.wait_group(v.stages - 1)
+        if v.cache_format == "float":  # wgmma reads the tile where it lies
+            hopper.fence_async_shared()
+        gl.thread_barrier()
+        stage = step % v.stages + (zero if v.cache_format == "float" else 0)
+        tile = [buffer.index(stage) for buffer in tiles]
+        if v.cache_format == "mxfp4":
+            tile = [_read_words(buffer) for buffer in tile]
+            gl.thread_barrier()
+            refill(a, keys, step + v.stages, slots, tiles, v)
+            sums_so_far = _await_sums(sums, shared)
+        key = first_key + across(v.keys, BY_ROW)
+        mask = visible_keys(a, request, rows, key, keys, v)
+        shared.scores.store(_score(a, tile, scales, shared, zero, v))
+
+        scores = shared.scores.load(BY_ROW) * factor[:, None]
+        logits = masked_logits(a, request, rows, key, keys, scores, mask, v)
+        scale = take_scale(scales[0], BY_ROW, v.latent_scale)
+        softmax, weights, decay = advance_softmax(softmax, logits, scale, v)
+        shared.weights.index(0).store(weights)
+        shared.decay.store(decay)
+
+        if v.cache_format == "mxfp4":
+            sums = _start_adding_planes(sums_so_far, shared, zero)
+        else:
+            sums = _add_tile(a, sums, tile, shared, v)
+            gl.thread_barrier()
+            refill(a, keys, step + v.stages, slots, tiles, v)
+
+    if v.cache_format == "mxfp4":
+        sums = [x.T for x in _await_sums(sums, shared)]
+    chunks = join_planes(sums, v)
+    total = gl.where(spoiled, float("nan"), gl.sum(softmax.totals, 1))
+    write_chunks(a, share, chunks, (softmax.top, total, softmax.unit), v)
+    return _uniform(shift_lost_nothing(chunks)) if v.shifted else True
+
+
+@gluon.jit
+def narrow_attention_kernel(a: Arguments, v: gl.constexpr) -> None:
+    for_each_share(_attend, a, scan_offsets(v), v)
