@@ -11,8 +11,6 @@ pytest.importorskip("triton")
 from mla_fx.kernels.attention.tilings import choose_splits
 from mla_fx.lowering.attention import dispatch, triton_kernels, triton_launch
 from mla_fx.lowering.attention.call import AttentionCall
-from mla_fx.lowering.attention.problem import describe
-from mla_fx.lowering.device import gpu
 from mla_fx.lowering.executor import PLANS_KEPT, planned
 from mla_fx.ops.attention import attention
 from tests.attention_cases import (
@@ -63,16 +61,6 @@ def test_results_repeat_whatever_fresh_memory_holds(name, device, monkeypatch):
         assert_equal(result, results[0])
 
 
-@pytest.mark.parametrize("parts", [12, 40, 140])
-def test_every_part_is_merged(parts, device):
-    keys = parts * (32 if device == "cpu" else 64)
-    call = to_device(make_call([keys], heads=2, widths=(64, 0)), device)
-    large = gpu(call.q_latent.device)._replace(multiprocessors=parts)
-    plan = triton_launch.Plan(describe(call), large)
-    assert plan.launches(call).sizes.splits == parts
-    assert_right(call, plan.run(call))
-
-
 def test_launches_are_reused_only_for_equal_layouts_and_numbers(device):
     first = to_device(make_call([70, 9], cache=FP8, scales="shared", paging="table"), device)
     later = to_device(make_call([20, 66], cache=FP8, scales="shared", paging="table"), device)
@@ -99,9 +87,10 @@ def test_more_units_than_one_scan_holds(device):
     assert_right(call, run(call, "triton"))
 
 
-def test_a_unit_in_more_parts_than_one_merge_holds(device, monkeypatch):
-    monkeypatch.setattr(triton_launch, "choose_splits", lambda *_: 130)
-    call = to_device(make_call([130 * 64 + 1], heads=3, widths=(16, 0)), device)
+@pytest.mark.parametrize("parts", [12, 40, 130])
+def test_a_unit_in_many_parts(parts, device, monkeypatch):
+    monkeypatch.setattr(triton_launch, "choose_splits", lambda *_: parts)
+    call = to_device(make_call([parts * 64 + 1], heads=3, widths=(32, 0)), device)
     assert_right(call, run(call, "triton"))
 
 

@@ -129,7 +129,7 @@ class Variant(ResultVariant):
     @property
     def keys_in_pairs(self) -> bool:
         """For the scores, plane i holds word i of every two. That saves FP8 a permutation."""
-        return self.by_hand and self.cache_format == "e4m3fn"
+        return self.by_hand and self.rows == 16 and self.cache_format == "e4m3fn"
 
     @property
     def word_dtype(self) -> Any:

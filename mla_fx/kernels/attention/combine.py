@@ -49,7 +49,7 @@ def _merge(
         column = step % STEPS_A_ROW * COLUMNS + tl.arange(0, COLUMNS)
         top = tl.full([ROWS], float("-inf"), tl.float32)
         total, sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-        for first_part in range(0, parts if PARTS > 8 else 1, PARTS):
+        for first_part in range(0, parts if PARTS > 4 else 1, PARTS):
             part = tl.arange(0, PARTS)[None, :] + first_part
             slot = first_slot + part
             if v.scheduled:  # a worker's even slot continues a unit, and its odd slot begins one
@@ -99,8 +99,6 @@ def combine_kernel(a: Arguments, v: tl.constexpr) -> None:
     unit = first_slot, parts, first_row, rows
     if parts > MANY_PARTS:
         _merge(a, unit, first_step, programs, 128, v)
-    elif parts > 8:
-        _merge(a, unit, first_step, programs, 16, v)
     elif parts > 4:
         _merge(a, unit, first_step, programs, 8, v)
     elif parts > 0:
