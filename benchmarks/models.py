@@ -92,7 +92,7 @@ def prepare_generate(backend, kind, fp8):
         return (long - short) / (NEW_TOKENS - 4)
 
     def measure():
-        step = statistics.median(step_seconds() for _ in range(3))
+        step = statistics.median(step_seconds() for _ in range(7))
         figures = {
             "tokens/s": GENERATE_BATCH / step,
             "peak MB": torch.cuda.max_memory_reserved() / 1e6,  # with the CUDA graphs' pool
@@ -101,7 +101,7 @@ def prepare_generate(backend, kind, fp8):
         if backend == "mla_fx":
             short, long = (kernel_microseconds(lambda n=n: generate(n)) for n in (2, 10))
             each = {name: time / 8 for name, time in (long - short).items()}
-            attention = sum(time for name, time in each.items() if name in ATTENTION_KERNELS)
+            attention = sum(t for name, t in each.items() if name.endswith(ATTENTION_KERNELS))
             figures |= {
                 "in attention": attention,
                 "in other kernels": sum(each.values()) - attention,

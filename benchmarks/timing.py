@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 COLD_BYTES = 250_000_000  # several times the L2 cache
 MOST_COPIES = 256
+# A capture frees PyTorch's cached memory. Just after gigabytes are freed, reads are 13% slower.
+SETTLE_SECONDS = 0.2
 
 
 def size_in_bytes(tensors):
@@ -29,6 +31,7 @@ def graph_microseconds(fn, copies, replays=15):
     with torch.cuda.graph(graph):
         for args in copies:
             fn(*args)
+    time.sleep(SETTLE_SECONDS)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     for _ in range(3):
         graph.replay()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from mla_fx.patterns.facts import arguments, operation, value_of
+from mla_fx.patterns.facts import arguments, is_tensor, operation, value_of
 from mla_fx.patterns.indexing import Read, Space
 from mla_fx.patterns.movement import Keep, follow, operand, pieces
 from mla_fx.patterns.terms import Position, Term, apply, constant_of, lift
@@ -71,12 +71,20 @@ def slice_fill(space: Space, read: Read) -> SliceFill | None:
         return None
     bounds, written, replaced = found
     other = Read(replaced.node, read.index)
-    if constant_of(value := lift(space, written, depth=1)) is not None:
+    if constant_of(value := lift(space, _copied(space, written), depth=1)) is not None:
         return SliceFill(bounds, value, other) if bounds else None
     inner = slice_fill(space, follow(space, written))
     if inner is None or follow(space, inner.other) != follow(space, replaced):
         return None
     return SliceFill(bounds + inner.bounds, inner.value, other)
+
+
+def _copied(space: Space, read: Read) -> Read:
+    """What a copy reads, also from another device: a number for a GPU tensor is on the CPU."""
+    read = follow(space, read)
+    if operation(read.node) is aten.copy and is_tensor(source := arguments(read.node)["src"]):
+        return operand(read, source) if value_of(source).dtype == read.dtype else read
+    return read
 
 
 def _scatter(space: Space, read: Read) -> tuple[tuple[Term, ...], Read, Read] | None:

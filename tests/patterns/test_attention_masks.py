@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.graphs import compile_and_run
 from tests.patterns.latent import (
     NEG,
     SCALE,
@@ -162,6 +163,17 @@ def with_writes(write):
 def test_masks_that_are_written_into_the_scores(name):
     wanted, write = WRITES[name]
     assert mask_arguments(rewritten(*with_writes(write))) == wanted
+
+
+def test_a_fill_that_is_copied_from_the_host(device):
+    def f(q, kv):
+        s = q @ kv.mT
+        s[..., 30:].copy_(torch.tensor(NEG, device="cpu"))
+        return s.softmax(-1) @ kv[..., :C]
+
+    other = "meta" if device == "cpu" else device
+    q, kv = torch.randn(B, H, D, device=other), torch.randn(B, L, D, device=other)
+    assert mask_arguments(compile_and_run(f, q, kv)) == {"kv_lens"}
 
 
 @pytest.mark.parametrize(

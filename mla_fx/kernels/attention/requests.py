@@ -113,6 +113,9 @@ def keys_of_rows(
     last_row = tl.minimum(first_row + rows, request.tokens * v.heads) - 1
     if a.ptr.key_starts is None and a.ptr.key_ends is None:
         start, end = keys_of_token(a, request, last_row // v.heads, v)
+    elif v.one_unit_each:  # and so one token
+        start, end = keys_of_token(a, request, request.tokens * 0, v)
+        start, end = tl.where(start < end, start, 0), tl.where(start < end, end, 0)
     else:
         nth = tl.minimum(first_row + offsets, last_row) // v.heads
         starts, ends = keys_of_token(a, request, nth, v)

@@ -191,12 +191,14 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
         first_key = first_key_of(keys, step, v)
         zero = unknown_zero(first_key)
         scales = share_scales(fetched, v)
+        if v.cache_format == "float":  # for wgmma; it would wait for the loads below, too
+            hopper.async_copy.wait_group(v.stages - 1)
+            hopper.fence_async_shared()
         fetched = fetch_scales(a, keys, step + 1, scale_slots, v)
         scale_slots = look_up_scales(a, share, keys, step + 2, v)
         slots = look_up_tile(a, share, keys, step + v.stages, v)
-        hopper.async_copy.wait_group(v.stages - 1)
-        if v.cache_format == "float":  # wgmma reads the tile where it lies
-            hopper.fence_async_shared()
+        if v.cache_format != "float":
+            hopper.async_copy.wait_group(v.stages - 1)
         gl.thread_barrier()
         stage = step % v.stages + (zero if v.cache_format == "float" else 0)
         tile = [buffer.index(stage) for buffer in tiles]
