@@ -90,7 +90,7 @@ def test_more_units_than_one_scan_holds(device):
 @pytest.mark.parametrize("parts", [12, 40, 130])
 def test_a_unit_in_many_parts(parts, device, monkeypatch):
     monkeypatch.setattr(triton_launch, "choose_splits", lambda *_: parts)
-    call = to_device(make_call([parts * 64 + 1], heads=3, widths=(32, 0)), device)
+    call = to_device(make_call([parts * 64 + 1], heads=15, widths=(32, 0)), device)
     assert_right(call, run(call, "triton"))
 
 
