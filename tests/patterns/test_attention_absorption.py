@@ -105,6 +105,8 @@ def logits(q, k, allowed, fill=NEG):
     return (q @ k.mT * SCALE).masked_fill(~allowed, fill)
 
 
+# PyTorch's memory-efficient CUDA kernel gives zero for a row of finfo.min, not the mean.
+LOWEST = -1e30 if torch.cuda.is_available() else torch.finfo(torch.float32).min
 OVER_A_BIAS = {
     "no mask": lambda q, k, v, ok: F.scaled_dot_product_attention(q, k, v),
     "empty is NaN": lambda q, k, v, ok: logits(q, k, ok).softmax(-1) @ v,
@@ -112,7 +114,7 @@ OVER_A_BIAS = {
     "added, empty is zero": lambda q, k, v, ok: F.scaled_dot_product_attention(
         q, k, v, ok.float().log()
     ),
-    "empty is the mean": lambda q, k, v, ok: F.scaled_dot_product_attention(q, k, v, ~ok * -1e30),
+    "empty is the mean": lambda q, k, v, ok: F.scaled_dot_product_attention(q, k, v, ~ok * LOWEST),
     "scaled": lambda q, k, v, ok: (logits(q, k * 2, ok).softmax(-1) * 3) @ (v / -2),
 }
 
