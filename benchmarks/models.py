@@ -1,13 +1,13 @@
 """`transformers` models: one decode step, and `generate`."""
 
 import functools
+import os
 import re
-import statistics
 
 import torch
 
 from benchmarks import deepseek
-from benchmarks.isolated import in_turn
+from benchmarks.isolated import Contender, in_turn
 from benchmarks.rows import OURS, Row, notice
 from benchmarks.timing import (
     graph_microseconds,
@@ -31,6 +31,7 @@ SPARE_SLOTS = 32  # each timed step appends a token
 # V2-Lite has 27 layers. All contenders share the GPU, so those with experts have fewer.
 GENERATE_LAYERS = {"dense": 27, "MoE": 12, "grouped MoE": 12}
 GENERATE_BATCH, CONTEXT, NEW_TOKENS = 16, 4096, 56
+GENERATE_ROUNDS = 15
 ATTENTION_KERNELS = ("attention_kernel", "combine_kernel", "schedule_kernel")
 
 
@@ -48,14 +49,11 @@ def prepare_step(backend, sizes, batch, length, device):
     deepseek.rewind(cache, held)
     deepseek.require_agreement(compiled(), want)
     if device == "cpu":
-        return lambda: (wall_microseconds(compiled, (), calls=2), {})
+        return Contender(lambda: wall_microseconds(compiled, (), calls=2), lambda _: {})
     torch.cuda.empty_cache()
-
-    def measure():
-        figures = {"peak extra MB": peak_extra_bytes(compiled, ()) / 1e6}
-        return graph_microseconds(compiled, [()]), figures  # the weights alone outgrow L2
-
-    return measure
+    figures = {"peak extra MB": peak_extra_bytes(compiled, ()) / 1e6}
+    # One copy of the inputs will do: the weights alone outgrow L2.
+    return Contender(lambda: graph_microseconds(compiled, [()]), lambda _: figures)
 
 
 def prepare_generate(backend, kind, fp8):
@@ -86,15 +84,17 @@ def prepare_generate(backend, kind, fp8):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
 
-    def step_seconds():
+    # The host takes a quarter of a step, and its cores differ by several percent.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+    def step_microseconds():
         """Without what `generate` spends before its first compiled step."""
         short, long = (seconds(lambda n=n: generate(n)) for n in (4, NEW_TOKENS))
-        return (long - short) / (NEW_TOKENS - 4)
+        return (long - short) / (NEW_TOKENS - 4) * 1e6
 
-    def measure():
-        step = statistics.median(step_seconds() for _ in range(7))
+    def describe(step):
         figures = {
-            "tokens/s": GENERATE_BATCH / step,
+            "tokens/s": GENERATE_BATCH / step * 1e6,
             "peak MB": torch.cuda.max_memory_reserved() / 1e6,  # with the CUDA graphs' pool
             "cache MB": deepseek.cache_bytes(cache) / 1e6,
         }
@@ -106,9 +106,9 @@ def prepare_generate(backend, kind, fp8):
                 "in attention": attention,
                 "in other kernels": sum(each.values()) - attention,
             }
-        return step * 1e6, figures
+        return figures
 
-    return measure
+    return Contender(step_microseconds, describe, GENERATE_ROUNDS)
 
 
 def _step_jobs(device):
