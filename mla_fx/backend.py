@@ -14,6 +14,7 @@ from mla_fx import torch_internals
 from mla_fx.graph_pass import rewrite_graph
 from mla_fx.options import Options, split_options
 from mla_fx.report import Miss, Report
+from mla_fx.rewrites.sharing import store_shared_arguments
 
 log = logging.getLogger("mla_fx")
 
@@ -38,7 +39,10 @@ def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]
 
 
 def _run_pass(options: Options, graph: Graph) -> None:
+    original = set(graph.nodes)
     found = rewrite_graph(graph, options)
+    if len(found.rewrites) > 1:
+        store_shared_arguments(graph, original)
     found.graphs = 1
     log.info("%s", found)
     if (report := _compiling.get()) is not None:

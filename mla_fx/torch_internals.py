@@ -107,6 +107,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(select_decomp_table())
 
 
+def force_strides() -> Any:
+    """An op that makes Inductor store a tensor. Exported programs must not hold it."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
+
+
 def ends_in_graph_break(module: GraphModule) -> bool:
     reason: Any = getattr(module, "compile_subgraph_reason", None)
     return reason is not None and reason.graph_break

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,19 @@ def test_modes(mode):
 def test_the_pass_in_stock_inductor_takes_our_options():
     options = copy.deepcopy(mla_fx.inductor_options({"mla_fx.executor": "torch"}))
     assert "'torch'" in generated_code(attend, *inputs(), options=options)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layers_read_one_copy_of_their_mask(dynamic):
+    def f(q, kv, allowed):
+        return attend(q, kv, allowed) + attend(q.flip(0), kv.flip(1), allowed)
+
+    allowed = torch.rand(B, 1, L) > 0.3
+    code = generated_code(f, *inputs(), allowed, backend="mla_fx", dynamic=dynamic)
+    calls = re.findall(r"= torch.ops.mla_fx.attention.*?, None, (\S*buf.*?), None, ", code)
+    assert len(calls) == 2
+    assert calls[0] == calls[1]
+    assert calls[0].count("buf") == 3  # the bias, and the two ends of its range
 
 
 def test_other_code_compiles_as_in_stock_inductor():
