@@ -1,6 +1,7 @@
 """`generate` on unmodified `transformers` models gives eager's tokens, through the fused op."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
@@ -62,6 +63,24 @@ def test_greedy_tokens_of_every_family(family, device):
             )
     assert torch.equal(got, want)
     assert_fused(reports, device)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_bf16_step_does_not_read_the_empty_slots(attention, device):
+    model = small_model("deepseek_v3", torch.bfloat16, attention, first_k_dense_replace=2)
+    model, cache = model.to(device), transformers.StaticCache(model.config, 200)
+    model(torch.randint(128, (2, 30), device=device), past_key_values=cache)
+
+    def step(token, cache):
+        return model(token, past_key_values=cache).logits
+
+    token, poisoned = torch.randint(128, (2, 1), device=device), copy.deepcopy(cache)
+    for layer in poisoned.layers:
+        layer.keys[:, :, 30:] = torch.nan
+    assert (
+        error_against_eager(compile_and_run(step, token, poisoned).output, step, token, cache)
+        < 4e-2
+    )
 
 
 SETTINGS = {

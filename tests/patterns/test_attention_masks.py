@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.graphs import compile_and_run
+from tests.graphs import compile_and_run, error_against_eager
 from tests.patterns.latent import (
     NEG,
     SCALE,
+    TOLERANCE,
     B,
     C,
     D,
@@ -290,6 +291,37 @@ def test_gpu_sdpa_ops_with_a_mask_of_odd_length(backend):
     allowed[1, 0, 2] = False
     q, kv = torch.randn(B, H, T, D).half(), torch.randn(B, 37, D).half()
     rewritten(f, q, kv, allowed, dtype=torch.half)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])
+def test_gpu_sdpa_ops_read_no_masked_slot(backend):
+    def f(q, kv, allowed):
+        k = kv[:, None].expand(-1, H, -1, -1).contiguous()
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return F.scaled_dot_product_attention(q, k, k[..., :C], allowed)
+
+    allowed = torch.rand(B, 1, 1, L) > 0.5
+    q, kv = torch.randn(B, H, T, D).bfloat16(), torch.randn(B, L, D).bfloat16()
+    result = compile_and_run(f, q, kv.masked_fill(~allowed[:, 0].mT, torch.nan), allowed)
+    assert result.ops["attention"] == 1
+    assert error_against_eager(result.output, f, q, kv, allowed) < TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    ("shown", "fill", "gap"), [(0, -65504, 6e4), (0, -7e4, 1e8), (1, -65504, 1e8)]
+)
+def test_only_sdpas_own_fill_for_cudnn_hides_keys_in_bf16(shown, fill, gap):
+    def f(q, kv, allowed):
+        k = kv[:, None].expand(-1, H, -1, -1)
+        bias = torch.where(allowed, shown, q.new_full((), fill))
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, k, bias, False)[0]
+
+    args = torch.randn(B, H, T, C).bfloat16(), torch.randn(B, L, C).bfloat16()
+    args += (torch.rand(B, 1, 1, L) > 0.5,)
+    (graph,) = compile_and_run(f, *(x.to("meta") for x in args)).graphs
+    (test,) = graph.find_nodes(op="call_function", target=torch.ops.aten.lt.Scalar)
+    assert test.args[1] == -gap
 
 
 @pytest.mark.gpu

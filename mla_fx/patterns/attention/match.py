@@ -53,6 +53,7 @@ class Attention:
     guards: tuple[sympy.Basic, ...]
     # Where requests have different numbers of tokens: `tokens` then runs over all of them.
     token_window: Window | None = None
+    has_fp16_mask: bool = False  # so its finite fills go no lower than -65,504
 
     @property
     def rows(self) -> list[Group]:
@@ -133,6 +134,7 @@ def _assemble(space: Space, outline: Outline, operands: Operands) -> Attention:
         corrections,
         lse,
         tuple(space.guards),
+        has_fp16_mask=outline.masks_for_cudnn or operands.dtype == torch.float16,
     )
 
 

@@ -20,7 +20,7 @@ from mla_fx.patterns.indexing import Axis, Read, Refusal, Space, axes_of
 from mla_fx.patterns.movement import RESHAPES, follow, follow_casts, operand
 from mla_fx.patterns.products import Factor, Scaling, contraction, factor_of, scalings
 from mla_fx.patterns.selections import zeroings
-from mla_fx.patterns.terms import axes_in, lift
+from mla_fx.patterns.terms import Apply, Term, axes_in, constant_of, lift
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -41,6 +41,7 @@ class Outline:
     rows_kept: tuple[Condition, ...] = ()
     softmax: Softmax | None = None  # absent for a fused op
     guards_sink: bool = False  # a row without keys is zero even if its sink is minus infinity
+    masks_for_cudnn: bool = False  # the offset is what PyTorch makes of a boolean mask there
 
 
 class Unnormalised(Refusal):
@@ -255,4 +256,15 @@ def _fused(space: Space, site: Node, ending: Node) -> Outline:
     if (bias := given.get("attn_bias") or given.get("attn_mask")) is not None:
         term = lift(space, operand(Read(site, (*batch, head, token, key)), bias))
         scores = ScoreReader(space, key).shifted(scores, term, Factor())
-    return Outline(output, key, feature, scores, shared(given["value"], feature), Factor(), False)
+    found = output, key, feature, scores, shared(given["value"], feature), Factor(), False
+    return Outline(*found, masks_for_cudnn=bias is not None and _masks_for_cudnn(site, term))
+
+
+def _masks_for_cudnn(site: Node, bias: Term) -> bool:
+    """SDPA hides keys from cuDNN with fp16's lowest number, whatever the type."""
+    return (
+        operation(site) is aten._scaled_dot_product_cudnn_attention
+        and isinstance(bias, Apply)
+        and bias.operation is aten.where
+        and [constant_of(branch) for branch in bias.inputs[1:]] in ([0, -65504], [0, -65536])
+    )

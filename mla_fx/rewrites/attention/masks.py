@@ -18,8 +18,7 @@ aten = torch.ops.aten
 
 # A key whose bias lies this far below its row's highest has weight 0, whatever its score. Masks
 # for fp16 cannot go below -65,504, and neither can its scores differ by much more.
-_HIDING_GAP = {torch.float16: 6e4}
-_WIDE_HIDING_GAP = 1e8
+_HIDING_GAP, _FP16_HIDING_GAP = 1e8, 6e4
 
 
 def mask_arguments(b: Builder, match: Attention) -> dict[str, Any]:
@@ -106,7 +105,7 @@ def _bias(b: Builder, match: Attention, term: Term) -> tuple[Node, Node, Node]:
     """
     bias, keys = _over_keys(b, match, term), extent_of(match.key)
     if match.mask.visible is None:
-        gap = _HIDING_GAP.get(match.operands.dtype, _WIDE_HIDING_GAP)
+        gap = _FP16_HIDING_GAP if match.has_fp16_mask else _HIDING_GAP
         highest = b.call(aten.amax.default, bias, [3], True)
         below = b.call(aten.lt.Scalar, b.call(aten.sub.Tensor, bias, highest), -gap)
         bias = b.where(below, -torch.inf, bias)
