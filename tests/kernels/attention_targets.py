@@ -27,6 +27,9 @@ def calls(arch):
         "mxfp4": make_call([64], cache=MXFP4, widths=widths),
         "float32": make_call([64], dtype=FP32, widths=(512, 128)),
         "fp8 prefill": make_call([64], 4, cache=fp8, scales="token", widths=widths),
+        "fp8 static cache": make_call(
+            [64, 9], cache=fp8, scales="token", widths=widths, bias=torch.zeros(2, 1, 1, 64)
+        ),
         "masked": make_call([64], 4, widths=(512, 128), bias=torch.zeros(1, 1, 1, 64)),
     }
 

@@ -32,6 +32,9 @@ CALLS = {
     "prefill": lambda: make_call([400, 70], [9, 2], paging="indptr", causal=True, widths=WIDE),
     "mxfp4": lambda: make_call([200, 70], cache=MXFP4, paging="table", widths=WIDE),
     "fp8": lambda: make_call([200, 9], cache=FP8, scales="token", paging="table", widths=WIDE),
+    "fp8 masked": lambda: make_call(
+        [330, 301], cache=FP8, scales="token", widths=WIDE, bias=torch.randn(2, 1, 1, 330)
+    ),
     "fp8 prefill": lambda: make_call([200], 5, cache=FP8, scales="token", causal=True, widths=WIDE),
 }
 

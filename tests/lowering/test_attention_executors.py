@@ -112,6 +112,15 @@ CALLS = {
     "fp8 masked": lambda: make_call(
         [150], 2, heads=5, cache=FP8, scales="shared", widths=(96, 0), bias=with_holes(1, 1, 1, 150)
     ),
+    "fp8 static cache": lambda: make_call(
+        [700] * 2,
+        cache=FP8,
+        scales="token",
+        widths=WIDE,
+        bias=with_holes(2, 1, 1, 700),
+        key_starts=ints(130, 0),
+        key_ends=ints(690, 601),
+    ),
     "fp8 prefill": lambda: make_call([200], 5, cache=FP8, scales="token", causal=True, widths=WIDE),
     "fp8 unaligned": lambda: make_call([70], cache=FP8, layout="unaligned"),
     "fp8 queries": lambda: make_call([70], dtype=FP8, row_scale=torch.full((1, 1), 0.3)),
@@ -124,6 +133,9 @@ CALLS = {
     "mxfp4 prefill": lambda: make_call([150], 5, cache=MXFP4, causal=True, widths=WIDE),
     "mxfp4 masked": lambda: make_call(
         [150], cache=MXFP4, dtype=FP16, widths=(320, 0), bias=with_holes(1, 1, 1, 150)
+    ),
+    "mxfp4 masked pages": lambda: make_call(
+        [320, 320], cache=MXFP4, paging="table", widths=WIDE, bias=with_holes(2, 1, 1, 320)
     ),
     "mxfp4 unaligned": lambda: make_call([70], cache=MXFP4, layout="unaligned"),
     "e2m1 table": lambda: make_call(
@@ -210,6 +222,17 @@ def test_mxfp4_takes_extreme_scales_in_one_part(change, executor, device):
 @pytest.mark.parametrize("lengths", [[4000, 70], [30000], [130, 1, 0, 64] * 50])
 def test_long_and_many_requests(lengths, executor):
     check(poison_unseen_slots(make_call(lengths, paging="indptr", widths=WIDE)), executor, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bf16", "fp8", "mxfp4"])
+def test_a_bias_keeps_step_with_many_tiles(name, executor):
+    cache, scales = {"bf16": (BF16, None), "fp8": (FP8, "token"), "mxfp4": (MXFP4, None)}[name]
+    bias = with_holes(70, 1, 1, 1280)
+    call = make_call(
+        [1280] * 70, cache=cache, scales=scales, widths=WIDE, paging="table", bias=bias
+    )
+    check(poison_unseen_slots(call), executor, "cuda")
 
 
 @pytest.mark.parametrize(

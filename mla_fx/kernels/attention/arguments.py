@@ -118,8 +118,7 @@ class Variant(ResultVariant):
     surveyed: bool  # the schedule kernel writes the units' costs; else they follow from lengths
     one_unit_each: bool
     code_table: bool
-    shifted: bool  # see `formats.SHIFT`
-    look_up_codes: bool = False
+    any_values: bool = False  # see `for_any_values`
 
     @property
     def planes(self) -> int:
@@ -127,9 +126,24 @@ class Variant(ResultVariant):
         return max(self.word_bits // (4 if self.cache_format == "mxfp4" else 8), 1)
 
     @property
+    def narrow(self) -> bool:
+        """Whether the key loop is that of `hopper/narrow.py`."""
+        return self.by_hand and self.rows == 16
+
+    @property
+    def shifted(self) -> bool:
+        """See `formats.SHIFT`."""
+        suits = self.narrow and self.cache_format == "mxfp4" and self.dot_dtype == tl.bfloat16
+        return suits and not self.any_values
+
+    @property
+    def look_up_codes(self) -> bool:
+        return self.code_table and self.any_values
+
+    @property
     def keys_in_pairs(self) -> bool:
         """For the scores, plane i holds word i of every two. That saves FP8 a permutation."""
-        return self.by_hand and self.rows == 16 and self.cache_format == "e4m3fn"
+        return self.narrow and self.cache_format == "e4m3fn"
 
     @property
     def word_dtype(self) -> Any:
@@ -163,7 +177,5 @@ class Variant(ResultVariant):
     @property
     def for_any_values(self) -> "Variant":
         """Takes any MXFP4 code table and scales. It is small, to add nothing to the usual path."""
-        keys, stages = (self.keys if self.by_hand else 16), 1
-        return dataclasses.replace(
-            self, look_up_codes=self.code_table, shifted=False, keys=keys, stages=stages
-        )
+        keys = self.keys if self.by_hand else 16
+        return dataclasses.replace(self, any_values=True, keys=keys, stages=1)

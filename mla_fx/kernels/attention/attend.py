@@ -18,6 +18,7 @@ from mla_fx.kernels.attention.tiles import (
     find_slots,
     join_planes,
     look_up,
+    query_planes,
     read_block_scales,
     read_queries,
     read_scales,
@@ -56,7 +57,8 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.const
     request = share.request
     rows = read_rows(a, share, tl.arange(0, v.rows), v)
     columns = tl.arange(0, v.chunk_columns)
-    queries, factor = read_queries(a, rows, columns, tl.arange(0, v.rope_columns), v)
+    chunks = read_queries(a, rows, columns, tl.arange(0, v.rope_columns), v)
+    queries, factor = query_planes(chunks, rows, v)
     q_latent, q_rope = queries[: v.chunks * v.planes], queries[v.chunks * v.planes :]
     factor = score_factor(a, rows, factor)
     spoiled = has_bad_page(a, share, keys, scan, v)

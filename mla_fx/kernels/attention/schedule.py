@@ -12,6 +12,7 @@ import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.requests import (
+    clamp,
     first_token_of,
     first_unit_of,
     keys_of_rows,
@@ -22,6 +23,8 @@ from mla_fx.kernels.attention.requests import (
 )
 from mla_fx.kernels.attention.workspace import RECORD, follow_previous_kernel, records, schedule
 
+LEAST_PIECE = tl.constexpr(2)  # in tiles; a smaller part saves less than its merge costs
+
 
 class Share(NamedTuple):
     """One program's part of a unit: the stretch from `begin` to `end` of `whole`."""
@@ -31,7 +34,7 @@ class Share(NamedTuple):
     begin: Any
     end: Any
     whole: Any
-    first_key: Any  # with a schedule: that of the unit's first tile
+    tiles: Any  # with a schedule: the keys at which its tiles begin and end
     slot: Any  # for the partial result
 
 
@@ -102,12 +105,12 @@ def read_unit(a: Arguments, unit: tl.tensor, v: tl.constexpr) -> tl.tuple:
 @triton.jit
 def span_of(cost: tl.tensor, pitch: tl.tensor) -> tl.tensor:
     """The room that a unit takes on the line."""
-    return tl.where(cost > 0, tl.maximum(cost, pitch), 0)
+    return tl.where((cost > 0) & (pitch > 0), pitch, cost)
 
 
 @triton.jit
 def _cut_line(a: Arguments, offsets: tl.tensor, v: tl.constexpr) -> tl.tuple:
-    """The length of the line, of a piece, and the pitch to which units are padded, or 0."""
+    """The length of the line, of a piece, and the pitch: how many workers each unit has, or 0."""
     sums, counts, largest = offsets * 0, offsets * 0, offsets * 0
     for base in range(0, a.size.units, offsets.shape[0]):
         cost = read_unit(a, offsets + base, v)[0]
@@ -115,14 +118,13 @@ def _cut_line(a: Arguments, offsets: tl.tensor, v: tl.constexpr) -> tl.tuple:
         counts += (cost > 0).to(tl.int32)
         largest = tl.maximum(largest, cost)
     total, units = tl.sum(sums), tl.sum(counts)
-    piece = tl.maximum(tl.cdiv(total, a.size.workers), 2)
+    piece = tl.maximum(tl.cdiv(total, a.size.workers), LEAST_PIECE)
     # Units of much the same cost get a whole number of workers each, so that none starts twice.
     workers_each = tl.maximum(a.size.workers // tl.maximum(units, 1), 1)
-    padded_piece = tl.maximum(tl.cdiv(tl.max(largest), workers_each), 2)
+    padded_piece = tl.maximum(tl.cdiv(tl.max(largest), workers_each), LEAST_PIECE)
     pitch = 0
     if (units <= a.size.workers) & (padded_piece <= piece + piece // 32 + v.start_cost):
-        piece, pitch = padded_piece, padded_piece * workers_each
-        total = units * pitch
+        total, piece, pitch = units * workers_each, 1, workers_each
     return total, piece, pitch
 
 
@@ -132,6 +134,9 @@ def find_piece(a: Arguments, worker: tl.tensor, offsets: tl.tensor, v: tl.conste
     total, piece, pitch = _cut_line(a, offsets, v)
     begin = tl.minimum(worker * piece, total)
     unit, unit_begin, base = 0, 0, 0
+    # Only a survey finds units of no cost. Without them, a pitch leaves nothing to search.
+    if (pitch > 0) & (not v.surveyed):
+        unit, unit_begin, base = begin // pitch, begin // pitch * pitch, a.size.units
     while (unit == base) & (base < a.size.units):
         span = span_of(read_unit(a, offsets + base, v)[0], pitch)
         passed = unit_begin + tl.cumsum(span, 0) <= begin
@@ -142,24 +147,44 @@ def find_piece(a: Arguments, worker: tl.tensor, offsets: tl.tensor, v: tl.conste
 
 
 @triton.jit
+def _stretch_of(
+    cost: tl.tensor, begin: tl.tensor, piece: tl.tensor, pitch: tl.tensor, v: tl.constexpr
+) -> tl.tuple:
+    """How much of the line a unit fills, and the range of its tiles in the piece at `begin`."""
+    tiles = tl.maximum(cost - v.start_cost, 0)
+    whole, first, stop = cost, begin - v.start_cost, begin + piece - v.start_cost
+    if (cost > 0) & (pitch > 0):  # every worker starts once, so they get equal numbers of tiles
+        each = tl.maximum(tl.cdiv(tiles, pitch), LEAST_PIECE)
+        whole, first, stop = tl.maximum(tl.cdiv(tiles, each), 1), begin * each, (begin + 1) * each
+    return whole, clamp(first, 0, tiles), clamp(stop, 0, tiles)
+
+
+@triton.jit
 def scheduled_share(
-    a: Arguments, piece: tl.tensor, unit: tl.tensor, unit_begin: tl.tensor, v: tl.constexpr
+    a: Arguments,
+    piece: tl.tensor,
+    pitch: tl.tensor,
+    unit: tl.tensor,
+    unit_begin: tl.tensor,
+    v: tl.constexpr,
 ) -> Share:
     """This program's part of a unit. A worker that continues a unit tells the combine kernel."""
     worker, member = tl.program_id(0) // v.gang, tl.program_id(0) % v.gang
     cost, request, first_key = read_unit(a, unit, v)
     first_row = (unit - first_unit_of(a, request.number, request.first_token, v)) * v.unit_rows
     begin = worker * piece - unit_begin
-    if (begin > 0) & (begin < cost) & (member == 0):
+    whole, first, stop = _stretch_of(cost, begin, piece, pitch, v)
+    if (begin > 0) & (begin < whole) & (member == 0):
         record = records(a, v) + worker * RECORD
         tl.store(record, unit_begin // piece)
-        tl.store(record + 1, (unit_begin + cost - 1) // piece - unit_begin // piece + 1)
+        tl.store(record + 1, (unit_begin + whole - 1) // piece - unit_begin // piece + 1)
         tl.store(record + 2, request.first_token * v.heads + first_row)
         tl.store(record + 3, request.tokens * v.heads - first_row)
     slot = (2 * worker + (begin <= 0).to(tl.int32)) * v.gang + member
-    end = tl.minimum(begin + piece, cost)
+    end = tl.minimum(begin + piece, whole)
     first_row += member * v.rows
-    return Share(request, first_row, tl.maximum(begin, 0), end, cost, first_key, slot)
+    tiles = first_key + first * v.keys, first_key + stop * v.keys
+    return Share(request, first_row, tl.maximum(begin, 0), end, whole, tiles, slot)
 
 
 @triton.jit
@@ -181,8 +206,7 @@ def uniform_share(a: Arguments, v: tl.constexpr) -> Share:
 def keys_of_share(a: Arguments, share: Share, offsets: tl.tensor, v: tl.constexpr) -> Keys:
     start, end = keys_of_rows(a, share.request, share.first_row, v.rows, offsets, v)
     if v.scheduled:
-        first = share.first_key + tl.maximum(share.begin - v.start_cost, 0) * v.keys
-        stop = share.first_key + tl.maximum(share.end - v.start_cost, 0) * v.keys
+        first, stop = share.tiles
     else:
         first = start // v.keys * v.keys
         tiles_each = tl.cdiv(tl.cdiv(end - first, v.keys), share.whole)

@@ -74,15 +74,24 @@ def visible_keys(
     a: Arguments, request: Request, rows: Rows, key: tl.tensor, keys: Keys, v: tl.constexpr
 ) -> tl.tuple:
     """Which row sees which key, and the bias."""
+    bias = 0.0
+    if a.ptr.bias is not None:
+        bias = _read_mask(a.ptr.bias, a.stride.bias, request, rows, key, keys, v.bias_by_row)
+    return visible_under(a, bias, rows, key, keys)
+
+
+@triton.jit
+def visible_under(
+    a: Arguments, bias: tl.tensor, rows: Rows, key: tl.tensor, keys: Keys
+) -> tl.tuple:
+    """The same, for a bias that has been read."""
     end = tl.minimum(rows.end, keys.end)
     if len(end.shape) == 1:
         end = end[:, None]
     visible = key[None, :] < end
     if a.ptr.key_starts is not None:
         visible &= key[None, :] >= rows.start[:, None]
-    bias = 0.0
     if a.ptr.bias is not None:
-        bias = _read_mask(a.ptr.bias, a.stride.bias, request, rows, key, keys, v.bias_by_row)
         visible &= bias != float("-inf")
     return visible, bias
 

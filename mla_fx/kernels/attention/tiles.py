@@ -67,28 +67,32 @@ def _read_query(
     offsets: tl.tensor,
     chunk: tl.constexpr,
     width: tl.constexpr,
-    v: tl.constexpr,
 ) -> tl.tensor:
     pointer += rows.token * strides[0] + rows.head * strides[1]
     pointer, mask = columns_of(pointer, strides[2], rows.head >= 0, offsets, chunk, width)
-    q = tl.load(pointer, mask, 0)
-    if v.q_format != "float":
-        q = decode_e4m3(q, v.q_format)
-    return q
+    return tl.load(pointer, mask, 0)
 
 
 @triton.jit
 def read_queries(
     a: Arguments, rows: Rows, columns: tl.tensor, rope_columns: tl.tensor, v: tl.constexpr
 ) -> tl.tuple:
-    """The planes of all chunks, and the factor by which each row's scores come out too small."""
+    """Their chunks. Nothing here waits for the loads."""
     chunks: tl.tuple = ()
     for i in tl.static_range(v.chunks):
-        q = _read_query(a.ptr.q_latent, a.stride.q_latent, rows, columns, i, v.latent_width, v)
+        q = _read_query(a.ptr.q_latent, a.stride.q_latent, rows, columns, i, v.latent_width)
         chunks += (q,)
     if v.rope_width > 0:
-        q = _read_query(a.ptr.q_rope, a.stride.q_rope, rows, rope_columns, 0, v.rope_width, v)
+        q = _read_query(a.ptr.q_rope, a.stride.q_rope, rows, rope_columns, 0, v.rope_width)
         chunks += (q,)
+    return chunks
+
+
+@triton.jit
+def query_planes(chunks: tl.tuple, rows: Rows, v: tl.constexpr) -> tl.tuple:
+    """The planes of all chunks, and the factor by which each row's scores come out too small."""
+    if v.q_format != "float":
+        chunks = [decode_e4m3(chunk, v.q_format) for chunk in chunks]
     factor = (rows.head * 0 + 1).to(tl.float32)
     if chunks[0].dtype == tl.bfloat16 and v.dot_dtype == tl.float16:
         # FP8 unpacks to fp16, so a power of two moves each row's largest value to 2^14.

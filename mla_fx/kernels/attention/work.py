@@ -58,7 +58,7 @@ def for_each_share(attend: tl.constexpr, a: Arguments, scan: tl.tensor, v: tl.co
         if tl.program_id(0) % v.gang == 0:
             tl.store(records(a, v) + worker * RECORD + 1, 0)  # until it finds a unit to continue
         while unit_begin < stop:
-            share = scheduled_share(a, piece, unit, unit_begin, v)
+            share = scheduled_share(a, piece, pitch, unit, unit_begin, v)
             if share.begin < share.whole:
                 _attend_to(attend, a, share, scan, v)
             unit += 1

@@ -118,8 +118,7 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
     scheduled = _needs_schedule(p)
     tokens, ranges = p.tokens_per_request, p.has_key_starts or p.has_key_ends
     gang = tiling.gang if scheduled else 1
-    one_scale, dot_dtype = _has_one_scale(p), _dot_dtype(p, arch)
-    narrow = tiling.by_hand and tiling.rows == 16
+    one_scale = _has_one_scale(p)
     return Variant(
         heads=p.heads,
         latent_width=p.latent_width,
@@ -127,7 +126,7 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
         q_format=FORMATS.get(p.q_dtype, "float"),
         cache_format=FORMATS.get(p.cache_dtype, "float"),
         word_bits=_word_bits(p, layouts),
-        dot_dtype=dot_dtype,
+        dot_dtype=_dot_dtype(p, arch),
         dot_precision="tf32x3" if arch.startswith("sm") else "ieee",
         page_size=0 if p.one_page_each or page_size & (page_size - 1) else page_size,
         one_page_each=p.one_page_each,
@@ -144,7 +143,6 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
         surveyed=scheduled and (tokens is None or (ranges and tokens > 1)),
         one_unit_each=tokens == 1 and p.heads <= tiling.rows * gang,
         code_table=p.has_code_table,
-        shifted=narrow and p.cache_dtype == torch.uint8 and dot_dtype == tl.bfloat16,
         cuda_arch=int(arch[2:]) if arch.startswith("sm") else 0,
         **tiling._replace(gang=gang)._asdict(),
     )
@@ -155,7 +153,7 @@ def _kernel_of(variant: Variant) -> Any:
         return attention_kernel
     from mla_fx.kernels.attention.hopper import narrow, quantised, wide
 
-    if variant.rows == 16:
+    if variant.narrow:
         return narrow.narrow_attention_kernel
     if variant.cache_format == "float":
         return wide.wide_attention_kernel
@@ -172,7 +170,7 @@ def _compile(
     options: dict[str, Any] = {"num_warps": 4, "num_stages": 1}
     if function not in (schedule_kernel, combine_kernel):
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
-        if variant.by_hand and variant.rows == 16:
+        if variant.narrow:
             options["maxnreg"] = 255  # else ptxas saves registers for programs that do not fit
         elif variant.by_hand and variant.cache_format == "float":
             options["maxnreg"] = 168  # for its three warp groups, which share them out unequally

@@ -16,7 +16,9 @@ from mla_fx.kernels.attention.formats import shift_lost_nothing, unpack
 from mla_fx.kernels.attention.hopper.scales import (
     fetch_scales,
     look_up_scales,
+    share_bias,
     share_scales,
+    take_bias,
     take_scale,
     unpack_chunk,
 )
@@ -25,6 +27,7 @@ from mla_fx.kernels.attention.hopper.staging import (
     allocate,
     allocate_tiles,
     down,
+    fetch_queries,
     first_key_of,
     look_up_tile,
     product_layout,
@@ -41,7 +44,7 @@ from mla_fx.kernels.attention.softmax import (
     masked_logits,
     read_rows,
     score_factor,
-    visible_keys,
+    visible_under,
 )
 from mla_fx.kernels.attention.tiles import join_planes
 from mla_fx.kernels.attention.work import for_each_share
@@ -84,12 +87,21 @@ def _score(
     """The chunks of an MXFP4 tile are in registers already."""
     zeros = gl.zeros([v.keys, v.rows], gl.float32, TRANSPOSED)
     total = hopper.warpgroup_mma_init(zeros)
+    # Reading a chunk ahead gains FP8 3% with a scale for each token, and loses 2% without.
+    AHEAD: gl.constexpr = v.latent_scale == "token" and v.cache_format != "float"
+    if AHEAD:
+        following = _read_words(tile[0])
     for chunk in gl.static_range(len(tile)):
         if chunk == v.chunks and not v.one_scale:
             latent = hopper.warpgroup_mma_wait(0, (total,))
             total = hopper.warpgroup_mma_init(zeros)
         if v.cache_format == "float":
             planes = (tile[chunk],)
+        elif AHEAD:
+            words = following
+            if chunk + 1 < len(tile):
+                following = _read_words(tile[chunk + 1])
+            planes = unpack_chunk(a, words, scales, chunk, v)
         else:
             words = tile[chunk] if v.cache_format == "mxfp4" else _read_words(tile[chunk])
             planes = unpack_chunk(a, words, scales, chunk, v)
@@ -171,32 +183,39 @@ def _uniform(flag: gl.tensor) -> gl.tensor:
 def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
     request, first = share.request, gl.to_tensor(0)
     tiles = allocate_tiles(v.dot_dtype if v.cache_format == "float" else gl.uint16, v.stages, v)
-    first_slots = look_up_tile(a, share, keys, 0, v), look_up_scales(a, share, keys, 0, v)
-    slots, scale_slots = look_up_tile(a, share, keys, 1, v), look_up_scales(a, share, keys, 1, v)
+    # Loads return in order. So each small one starts before the copy that would hold it up.
+    first_slots: gl.tuple = ()
+    for i in gl.static_range(v.stages + 1):
+        first_slots += (look_up_tile(a, share, keys, i, v),)
+    first_scale_slots = look_up_scales(a, share, keys, 0, v)
+    scale_slots = look_up_scales(a, share, keys, 1, v)
+    rows = read_rows(a, share, down(v.rows, BY_ROW), v)
+    zeros = gl.zeros([v.rows, v.keys], gl.float32, BY_ROW)
+    ones = gl.full([v.rows], 1.0, gl.float32, gl.SliceLayout(1, BY_ROW))
+    softmax = begin_softmax(a, zeros, ones, v)
+    loaded = fetch_queries(a, share, v)
+    fetched = fetch_scales(a, keys, first, first_scale_slots, v)
     refill(a, keys, first, first_slots[0], tiles, v)
-    fetched = fetch_scales(a, keys, first, first_slots[1], v)
-    queries, factor = stage_queries(a, share, v)
+    queries, factor = stage_queries(loaded, v)
     if v.stages == 2:
-        refill(a, keys, first + 1, slots, tiles, v)
+        refill(a, keys, first + 1, first_slots[1], tiles, v)
     spoiled = has_bad_page(a, share, keys, scan, v)
 
     shared = _allocate(queries, v)
-    rows = read_rows(a, share, down(v.rows, BY_ROW), v)
     factor = score_factor(a, rows, gl.convert_layout(factor, gl.SliceLayout(1, BY_ROW)))
-    zeros = gl.zeros([v.rows, v.keys], gl.float32, BY_ROW)
-    softmax = begin_softmax(a, zeros, gl.full_like(factor, 1.0), v)
     sums = _no_sums(v)
+    next_slots, next_bias = first_slots[v.stages], first_scale_slots[1]
 
     for step in range(gl.cdiv(keys.end - keys.first, v.keys)):
         first_key = first_key_of(keys, step, v)
         zero = unknown_zero(first_key)
-        scales = share_scales(fetched, v)
+        scales, bias = share_scales(fetched, v), share_bias(a, next_bias)
         if v.cache_format == "float":  # for wgmma; it would wait for the loads below, too
             hopper.async_copy.wait_group(v.stages - 1)
             hopper.fence_async_shared()
-        fetched = fetch_scales(a, keys, step + 1, scale_slots, v)
+        fetched, next_bias = fetch_scales(a, keys, step + 1, scale_slots, v), scale_slots[1]
         scale_slots = look_up_scales(a, share, keys, step + 2, v)
-        slots = look_up_tile(a, share, keys, step + v.stages, v)
+        slots, next_slots = next_slots, look_up_tile(a, share, keys, step + v.stages + 1, v)
         if v.cache_format != "float":
             hopper.async_copy.wait_group(v.stages - 1)
         gl.thread_barrier()
@@ -207,10 +226,10 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
             gl.thread_barrier()
             refill(a, keys, step + v.stages, slots, tiles, v)
             sums_so_far = _await_sums(sums, shared)
-        key = first_key + across(v.keys, BY_ROW)
-        mask = visible_keys(a, request, rows, key, keys, v)
         shared.scores.store(_score(a, tile, scales, shared, zero, v))
 
+        key = first_key + across(v.keys, BY_ROW)
+        mask = visible_under(a, take_bias(a, bias, BY_ROW), rows, key, keys)
         scores = shared.scores.load(BY_ROW) * factor[:, None]
         logits = masked_logits(a, request, rows, key, keys, scores, mask, v)
         scale = take_scale(scales[0], BY_ROW, v.latent_scale)

@@ -18,6 +18,7 @@ from mla_fx.kernels.attention.hopper.staging import (
     across,
     allocate_tiles,
     down,
+    fetch_queries,
     finish,
     first_key_of,
     in_buffer,
@@ -103,7 +104,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
     buffers = allocate_tiles(gl.uint16, 1, v)
     looked_up = _look_up(a, share, keys, 0, v)
     looked_up, fetched = _fetch_tile(a, share, keys, gl.to_tensor(0), looked_up, buffers, v)
-    queries, factor = stage_queries(a, share, v)
+    queries, factor = stage_queries(fetch_queries(a, share, v), v)
     spoiled = has_bad_page(a, share, keys, scan, v)
 
     zeros = _zeros(v.keys, v)

@@ -1,4 +1,4 @@
-"""Brings a tile's scales to the threads that need them.
+"""Brings a tile's scales and bias to the threads that need them.
 
 Rows of scales are too ill-aligned for an asynchronous copy. So they are loaded into registers a
 step ahead, each by one thread, and shared when their tile's turn comes.
@@ -84,6 +84,22 @@ def take_scale(shared: gl.base_value, layout: gl.constexpr, kind: gl.constexpr) 
     else:
         scale = 1.0
     return scale
+
+
+@gluon.jit
+def share_bias(a: Arguments, bias: gl.tensor) -> gl.base_value:
+    """Takes the bias that `look_up_scales` read."""
+    if a.ptr.bias is not None:
+        layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        shared = gl.allocate_shared_memory(gl.float32, bias.shape, layout, bias.to(gl.float32))
+    else:
+        shared = bias
+    return shared
+
+
+@gluon.jit
+def take_bias(a: Arguments, shared: gl.base_value, layout: gl.constexpr) -> gl.tensor:
+    return shared if a.ptr.bias is None else shared.load(gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit

@@ -11,6 +11,7 @@ from mla_fx.kernels.attention.tiles import (
     find_slots,
     join_planes,
     look_up,
+    query_planes,
     read_queries,
     words_of_chunk,
 )
@@ -89,12 +90,17 @@ def allocate_tiles(dtype: gl.constexpr, tiles: gl.constexpr, v: gl.constexpr) ->
 
 
 @gluon.jit
-def stage_queries(a: Arguments, share: Share, v: gl.constexpr) -> gl.tuple:
-    """A buffer for each plane, and the rows' factors."""
+def fetch_queries(a: Arguments, share: Share, v: gl.constexpr) -> gl.tuple:
     layout: gl.constexpr = row_layout(v.rows, v.warps)
     rows = read_rows(a, share, down(v.rows, layout), v)
     columns, rope_columns = across(v.chunk_columns, layout), across(v.rope_columns, layout)
-    planes, factor = read_queries(a, rows, columns, rope_columns, v)
+    return read_queries(a, rows, columns, rope_columns, v), rows
+
+
+@gluon.jit
+def stage_queries(fetched: gl.tuple, v: gl.constexpr) -> gl.tuple:
+    """A buffer for each plane, and the rows' factors."""
+    planes, factor = query_planes(fetched[0], fetched[1], v)
     buffers = [in_buffer(plane) for plane in planes]
     hopper.fence_async_shared()
     return buffers, factor

@@ -19,6 +19,7 @@ from mla_fx.kernels.attention.hopper.staging import (
     allocate,
     allocate_tiles,
     down,
+    fetch_queries,
     finish,
     first_key_of,
     look_up_tile,
@@ -137,7 +138,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
         mbarrier.init(shared.barriers.index(i), 32 * v.warps if i < 2 else 1)
     gl.thread_barrier()
     _refill(a, keys, gl.to_tensor(0), looked_up[0], shared, v)
-    queries, _ = stage_queries(a, share, v)
+    queries, _ = stage_queries(fetch_queries(a, share, v), v)
     _refill(a, keys, gl.to_tensor(1), looked_up[1], shared, v)
     spoiled = has_bad_page(a, share, keys, scan, v)
     sums = gl.warp_specialize(
