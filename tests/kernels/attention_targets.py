@@ -13,7 +13,7 @@ from mla_fx.lowering.attention.problem import describe
 from mla_fx.lowering.attention.triton_kernels import compile_kernels, workload_of
 from mla_fx.lowering.attention.triton_launch import layouts_of
 from mla_fx.lowering.device import Gpu
-from tests.attention_cases import FNUZ, FP8, FP32, MXFP4, make_call
+from tests.attention_cases import E2M1, FNUZ, FP8, FP32, MXFP4, make_call
 
 
 def calls(arch):
@@ -29,6 +29,9 @@ def calls(arch):
         "fp8 prefill": make_call([64], 4, cache=fp8, scales="token", widths=widths),
         "fp8 static cache": make_call(
             [64, 9], cache=fp8, scales="token", widths=widths, bias=torch.zeros(2, 1, 1, 64)
+        ),
+        "mxfp4 with a table": make_call(
+            [70, 9], cache=MXFP4, widths=(256, 32), code_table=torch.tensor(E2M1)
         ),
         "masked": make_call([64], 4, widths=(512, 128), bias=torch.zeros(1, 1, 1, 64)),
     }

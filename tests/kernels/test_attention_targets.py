@@ -16,9 +16,8 @@ SHARED_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_kernels_compile_and_fit(arch):
     names = ["decode", "prefill", "fp8", "mxfp4", "float32"]
-    names += {"sm90": ["fp8 prefill", "fp8 static cache", "masked"], "sm89": ["masked"]}.get(
-        arch, []
-    )
+    names += ["masked"] * (arch in ("sm89", "sm90"))
+    names += ["fp8 prefill", "fp8 static cache", "mxfp4 with a table"] * (arch == "sm90")
     limit = SHARED_KIB[arch] * 1024
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.attention_targets", arch, str(limit), *names],

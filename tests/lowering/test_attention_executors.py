@@ -141,6 +141,9 @@ CALLS = {
     "e2m1 table": lambda: make_call(
         [70, 9], cache=MXFP4, widths=(256, 32), code_table=torch.tensor(E2M1)
     ),
+    "wide e2m1 table": lambda: make_call(
+        [200, 9], cache=MXFP4, widths=WIDE, code_table=torch.tensor(E2M1)
+    ),
     "other table": lambda: make_call(
         [70, 9], cache=MXFP4, widths=(256, 32), code_table=torch.randn(16).bfloat16().float()
     ),

@@ -166,6 +166,9 @@ def _no_sums(v: gl.constexpr) -> gl.tuple:
     if v.cache_format == "mxfp4":
         zeros = (gl.zeros([WORDS, v.rows], gl.float32, TRANSPOSED),) * (v.chunks * v.planes)
         # The wait pins them to registers. Else ptxas moves them later, and serialises all products.
+        # The fence is for ptxas too: it may crash on a wait that no wgmma instruction precedes.
+        fence: gl.constexpr = "wgmma.fence.sync.aligned; mov.b32 $0, 0;"
+        gl.inline_asm_elementwise(fence, "=r", [], gl.int32, False, 1)
         sums = [hopper.warpgroup_mma_init(x) for x in hopper.warpgroup_mma_wait(0, zeros)]
     else:
         sums = (gl.zeros([v.rows, WORDS], gl.float32, UPRIGHT),) * (v.chunks * v.planes)
