@@ -84,7 +84,7 @@ def prepare_generate(backend, kind, fp8):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
 
-    # The host takes a quarter of a step, and its cores differ by several percent.
+    # The host takes a quarter of a step or more, so all contenders get the same core.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
     def step_microseconds():

@@ -30,6 +30,7 @@ def calls(arch):
         "fp8 static cache": make_call(
             [64, 9], cache=fp8, scales="token", widths=widths, bias=torch.zeros(2, 1, 1, 64)
         ),
+        # Narrower on purpose: ptxas crashes on this one without the fence in `narrow._no_sums`.
         "mxfp4 with a table": make_call(
             [70, 9], cache=MXFP4, widths=(256, 32), code_table=torch.tensor(E2M1)
         ),
