@@ -52,7 +52,7 @@ def _run_pass(options: Options, graph: Graph) -> None:
 
 
 def require_a_rewrite(report: Report) -> None:
-    if not report.rewrites:
+    if not report.rewrites and not any(miss.declined for miss in report.misses):
         found = report if report.misses else "it has no latent attention and no MXFP4 linear"
         raise NothingRewritten(f"mla_fx.strict: nothing was rewritten in this graph: {found}")
 

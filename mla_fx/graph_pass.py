@@ -9,6 +9,7 @@ from mla_fx.lowering.executor import ExecutorError, Policy
 from mla_fx.options import Options
 from mla_fx.patterns.facts import Facts, arguments, reach
 from mla_fx.patterns.indexing import Refusal
+from mla_fx.patterns.refusals import Declined
 from mla_fx.report import Miss, Report, Rewrite, source_line
 from mla_fx.rewrites.attention.rule import ATTENTION
 from mla_fx.rewrites.builder import Builder
@@ -60,7 +61,7 @@ def _try_site(
         builder.move_to(site)
         outcome = rule.rewrite(builder, match, options.policy)
     except Refusal as refusal:
-        report.misses.append(Miss(rule.kind, str(refusal), source))
+        report.misses.append(Miss(rule.kind, str(refusal), source, isinstance(refusal, Declined)))
     except ExecutorError:
         raise
     except Exception as error:

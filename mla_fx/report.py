@@ -27,6 +27,7 @@ class Miss:
     kind: str  # a rewrite's kind, or "graph" where the whole graph is at fault
     reason: str  # the cause and the remedy
     source: str
+    declined: bool = False  # left alone by choice, because it is faster so
 
 
 @dataclass

@@ -4,6 +4,7 @@ import sympy
 
 from mla_fx.patterns.attention.operands import Operands
 from mla_fx.patterns.indexing import Refusal, Space
+from mla_fx.patterns.refusals import Declined
 
 
 def require_absorption_to_pay(
@@ -32,7 +33,7 @@ def require_absorption_to_pay(
         return
     if facts.may_guard:
         facts.guard(saving <= 0)  # or this graph would serve short chunks too
-    raise Refusal(
+    raise Declined(
         f"the cache stays expanded, because for a prompt of {facts.hint(queries)} tokens over "
         f"{facts.hint(keys)} keys absorbing the up-projection would cost "
         f"{float(facts.hint(absorbed) / facts.hint(expanded)):.1f} times the FLOPs; nothing to do: "
