@@ -75,13 +75,17 @@ def _table(rows, copy_rate):
     return _markdown(lines)
 
 
-def tables(results):
+def machine(results):
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     rate = results.get("copy_rate")
-    heading = f"{results['device']}; {versions}" + (
+    return f"{results['device']}; {versions}" + (
         f"; copy rate {rate / 1e6:.2f} TB/s" if rate else ""
     )
-    parts = [f"{heading}. Times in microseconds; in brackets, that time over ours."]
+
+
+def tables(results):
+    rate = results.get("copy_rate")
+    parts = [f"{machine(results)}. Times in microseconds; in brackets, that time over ours."]
     parts += [f"### {group}\n\n{_table(rows, rate)}" for group, rows in _groups(results).items()]
     return "\n\n".join(parts)
 

@@ -1,5 +1,6 @@
 """How every benchmark measures."""
 
+import itertools
 import statistics
 import time
 from collections import Counter
@@ -11,6 +12,8 @@ COLD_BYTES = 250_000_000  # several times the L2 cache
 MOST_COPIES = 256
 # A capture frees PyTorch's cached memory. Just after gigabytes are freed, reads are 13% slower.
 SETTLE_SECONDS = 0.2
+REPLAYS = 15
+TURN_SECONDS = 0.1  # for each contender, where they take turns
 
 
 def size_in_bytes(tensors):
@@ -23,25 +26,61 @@ def cold_copies(args):
     return [args] + [tree_map_only(torch.Tensor, torch.clone, args) for _ in range(count - 1)]
 
 
-def graph_microseconds(fn, copies, replays=15):
-    """Median time of a call, from replays of one CUDA graph that calls `fn` on every copy."""
+def _captured(fn, copies):
     fn(*copies[0])
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for args in copies:
             fn(*args)
-    time.sleep(SETTLE_SECONDS)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-    for _ in range(3):
+    return graph
+
+
+def _replay_microseconds(graphs, warm_up=()):
+    """The time of each of `graphs`, replayed back to back after those of `warm_up`."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)]
+    for graph in warm_up:
         graph.replay()
     marks[0].record()
-    for mark in marks[1:]:
+    for graph, mark in zip(graphs, marks[1:], strict=True):
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    times = [marks[i].elapsed_time(marks[i + 1]) for i in range(replays)]
-    return statistics.median(times) * 1000 / len(copies)
+    return [start.elapsed_time(end) * 1000 for start, end in itertools.pairwise(marks)]
+
+
+def graph_microseconds(fn, copies, replays=REPLAYS):
+    """Median time of a call, from replays of one CUDA graph that calls `fn` on every copy."""
+    graph = _captured(fn, copies)
+    time.sleep(SETTLE_SECONDS)
+    return statistics.median(_replay_microseconds([graph] * replays, [graph] * 3)) / len(copies)
+
+
+def graphs_in_turn(contenders, copies):
+    """`graph_microseconds` for a dict of functions. Taking turns, they meet the same clocks."""
+    graphs = [_captured(fn, copies) for fn in contenders.values()]
+    time.sleep(SETTLE_SECONDS)
+    first = statistics.mean(_replay_microseconds(graphs))
+    rounds = min(max(int(TURN_SECONDS * 1e6 / first), 3), REPLAYS)
+    times = _replay_microseconds(graphs * rounds, graphs)
+    return {
+        name: statistics.median(times[place :: len(graphs)]) / len(copies)
+        for place, name in enumerate(contenders)
+    }
+
+
+def processor_in_turn(contenders, args, rounds=5):
+    """Median processor time of a call on the CPU, which other programs disturb little."""
+
+    def one_round(fn):
+        calls, start = 0, time.process_time()
+        while (spent := time.process_time() - start) < TURN_SECONDS / rounds:
+            fn(*args)
+            calls += 1
+        return spent * 1e6 / calls
+
+    times = [{name: one_round(fn) for name, fn in contenders.items()} for _ in range(rounds)]
+    return {name: statistics.median(found[name] for found in times) for name in contenders}
 
 
 def wall_microseconds(fn, args, calls=200, rounds=7):
@@ -74,9 +113,19 @@ def kernel_microseconds(fn):
 
 
 def peak_extra_bytes(fn, args):
-    """The most GPU memory that a call holds beyond its inputs, its output included."""
+    """The most memory that a call holds beyond its inputs, its output included."""
+    if not any(isinstance(t, torch.Tensor) and t.is_cuda for t in tree_leaves(args)):
+        return _peak_cpu_bytes(fn, args)
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     fn(*args)
     return torch.cuda.max_memory_allocated() - before
+
+
+def _peak_cpu_bytes(fn, args):
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        fn(*args)
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))

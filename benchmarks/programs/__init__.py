@@ -1,0 +1,1 @@
+"""Varied programs in plain PyTorch, each beside stock Inductor: does the backend ever cost?"""
