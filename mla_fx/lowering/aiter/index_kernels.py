@@ -98,8 +98,9 @@ def write_indices(
         tl.store(kv_indptr, 0, request == 0)
         # Row 0 is an empty request's one key, and follows the last list in case AITER reads ahead.
         tl.store(kv_indices + written, 0, (tl.load(flags + 2 * request) != 0) & (written < room))
-        ahead = total + tl.arange(0, STEP)
-        tl.store(kv_indices + ahead, 0, (request == tl.num_programs(0) - 1) & (ahead < room))
+        if request == tl.num_programs(0) - 1:
+            ahead = total + tl.arange(0, STEP)
+            tl.store(kv_indices + ahead, 0, ahead < room)
 
     base = start + tl.program_id(1) * STEP
     while base < end:
