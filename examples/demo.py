@@ -1,5 +1,6 @@
 """A decode step of an unmodified DeepSeek-V3 with random weights, beside stock Inductor."""
 
+import inspect
 import statistics
 import time
 
@@ -12,6 +13,9 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HIDDEN, BATCH, CONTEXT = (2048, 32, 4096) if ON_GPU else (512, 2, 2048)
 STEPS = 20
+# The keyword for a cache, which transformers is renaming.
+FORWARD = inspect.signature(transformers.DeepseekV3ForCausalLM.forward)
+CACHE = "cache" if "cache" in FORWARD.parameters else "past_key_values"
 
 
 def build_model():
@@ -46,10 +50,10 @@ def main():
     model = build_model()
     prompt = torch.randint(1024, (BATCH, CONTEXT - STEPS - 1), device=DEVICE)
     cache = transformers.StaticCache(model.config, CONTEXT)
-    token = model(prompt, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+    token = model(prompt, **{CACHE: cache}, logits_to_keep=1).logits.argmax(-1)
 
     def step():
-        return model(token, past_key_values=cache).logits
+        return model(token, **{CACHE: cache}).logits
 
     def rewind():
         for layer in cache.layers:

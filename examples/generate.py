@@ -1,6 +1,7 @@
 """Generates text with any `transformers` model that caches a latent."""
 
 import argparse
+import inspect
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
@@ -24,9 +25,11 @@ def main():
 
     settings = {"cache_implementation": "static"}
     if given.fp8_cache:
-        settings = {
-            "past_key_values": FP8Cache(model.config, batch.input_ids.shape[1] + given.tokens)
-        }
+        # transformers is renaming this keyword.
+        name = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
+        settings = {name: FP8Cache(model.config, batch.input_ids.shape[1] + given.tokens)}
     if device == "cuda":
         settings["compile_config"] = CompileConfig(backend="mla_fx")
     else:  # generate compiles by itself only on a GPU

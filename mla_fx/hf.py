@@ -19,6 +19,7 @@ __all__ = ["FP8Cache"]
 
 _SCALES = ("token", "tensor")
 _HEADROOM = 16  # how far later tokens may exceed the prompt under one scale for the tensor
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class FP8Cache(StaticCache):
@@ -28,8 +29,8 @@ class FP8Cache(StaticCache):
 
     `scales="token"` scales each token's latent and rope part by its own largest value, so an
     outlier costs only that token precision. `scales="tensor"` has one scale a layer, which AITER
-    needs: the first tokens written fix it, and later values more than 16 times their largest are
-    clipped. The default is "tensor" on ROCm and "token" elsewhere.
+    needs: the prompt sets it, in however many chunks, and a later token's values more than 16
+    times the prompt's largest are clipped. The default is "tensor" on ROCm and "token" elsewhere.
     """
 
     def __init__(self, config: Any, max_cache_len: int, *, scales: str | None = None) -> None:
@@ -46,8 +47,9 @@ class FP8Cache(StaticCache):
                 f"FP8Cache stores MLA latents, and a {text.model_type!r} model caches none; "
                 "use transformers.StaticCache."
             )
+        widths = latent_width, text.qk_rope_head_dim
         self.layers: list[Any] = [
-            _FP8Layer(max_cache_len, latent_width, scales) if type(layer) is StaticLayer else layer
+            _FP8Layer(max_cache_len, widths, scales) if type(layer) is StaticLayer else layer
             for layer in self.layers
         ]
 
@@ -55,25 +57,20 @@ class FP8Cache(StaticCache):
 class _FP8Layer(StaticLayer):
     """`keys` holds each token's latent and rope part side by side, and `values` their scales."""
 
-    supports_early_init = False  # that guesses the widths from the number of heads
-
-    def __init__(self, max_cache_len: int, latent_width: int, scales: str) -> None:
+    def __init__(self, max_cache_len: int, widths: tuple[int, int], scales: str) -> None:
         super().__init__(max_cache_len=max_cache_len)
-        self.latent_width, self.per_token = latent_width, scales == "token"
+        self.latent_width, self.rope_width = widths
+        self.per_token = scales == "token"
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        batch, heads, _, width = key_states.shape
-        if (heads, width) != (1, self.latent_width):
-            raise ValueError(
-                f"FP8Cache expects a latent of shape [batch, 1, tokens, {self.latent_width}], and "
-                f"this model caches {list(key_states.shape)}; use transformers.StaticCache."
-            )
+        """The widths are the config's: `early_initialization` knows only those of a head."""
+        batch = key_states.shape[0]
         self.dtype, self.device = key_states.dtype, key_states.device
-        self.batch_size, self.num_heads = batch, heads
+        self.batch_size, self.num_heads = batch, 1
         fnuz = self.device.type == "cuda" and gpu(self.device).arch == "gfx942"
         slots = batch, 1, self.max_cache_len
         self.keys: Tensor = key_states.new_zeros(
-            (*slots, width + value_states.shape[-1]),
+            (*slots, self.latent_width + self.rope_width),
             dtype=torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn,
         )
         scales = (*slots, 2) if self.per_token else (1,)
@@ -85,6 +82,12 @@ class _FP8Layer(StaticLayer):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        for states, width in (key_states, self.latent_width), (value_states, self.rope_width):
+            if (states.shape[1], states.shape[3]) != (1, width):
+                raise ValueError(
+                    f"FP8Cache expects parts of shape [batch, 1, tokens, {width}], and this model "
+                    f"caches {list(states.shape)}; use transformers.StaticCache."
+                )
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         if key_states.shape[0] != self.keys.shape[0]:
@@ -97,24 +100,37 @@ class _FP8Layer(StaticLayer):
         peaks = [part.abs().amax(-1, keepdim=True) for part in parts]
         positions = torch.arange(key_states.shape[2], device=self.device) + self.cumulative_length
         if not self.per_token:
-            peak = torch.cat(peaks).nan_to_num(0.0, 0.0).amax().clamp_min(1e-6)
-            first = self.cumulative_length == 0
-            self.values.copy_(torch.where(first, peak * _HEADROOM / largest, self.values))
+            peak = torch.cat(peaks).nan_to_num(0.0, 0.0).amax()
+            self._fit_scale(peak * _HEADROOM / largest, is_chunk=key_states.shape[2] > 1)
         for number, (part, peak) in enumerate(zip(parts, peaks, strict=True)):
-            scale = self.values
+            scale = (peak / largest if self.per_token else self.values).clamp_min(_TINY)
             if self.per_token:
-                scale = (peak / largest).clamp_min(torch.finfo(torch.float32).tiny)
                 _write(self.values, positions, number, scale)
             scaled = part / scale
             clipped = torch.where(scaled.isfinite(), scaled.clamp(-largest, largest), torch.nan)
             _write(self.keys, positions, number * self.latent_width, clipped.to(self.keys.dtype))
         self.cumulative_length.add_(key_states.shape[2])
         width = self.latent_width
-        return self._real(self.keys[..., :width], 0), self._real(self.keys[..., width:], 1)
+        latent, rope = self._real(self.keys[..., :width], 0), self._real(self.keys[..., width:], 1)
+        return latent.to(key_states.dtype), rope.to(value_states.dtype)
+
+    def _fit_scale(self, wanted: Tensor, is_chunk: bool) -> None:
+        """Padding may be zero or small, so any chunk of the prompt may raise the scale.
+
+        That rewrites the whole buffer, which a decode step cannot afford.
+        """
+        is_unset = (self.cumulative_length == 0) | (self.values == 0)
+        scale = self.values
+        if is_chunk:
+            # By a power of two, which does not round the stored values again.
+            growth = torch.where(is_unset, 1, (wanted / scale).log2().ceil().clamp(0, 126).exp2())
+            self.keys.copy_((self.keys.float() / growth).to(self.keys.dtype))
+            scale = scale * growth
+        self.values.copy_(torch.where(is_unset, wanted, scale))
 
     def _real(self, codes: Tensor, part: int) -> Tensor:
         scale = self.values[..., part : part + 1] if self.per_token else self.values
-        return (codes.float() * scale).to(self.dtype)
+        return codes.float() * scale
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """In place, so that captured CUDA graphs stay valid."""

@@ -1,7 +1,13 @@
 """Small `transformers` models with random weights: one dense layer, then one with experts."""
 
+import inspect
+
 import torch
 import transformers
+
+# The keyword for a cache, which transformers is renaming.
+_FORWARD = inspect.signature(transformers.DeepseekV3ForCausalLM.forward)
+CACHE = "cache" if "cache" in _FORWARD.parameters else "past_key_values"
 
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _GROUPED = {**_EXPERTS, "n_group": 1, "topk_group": 1}

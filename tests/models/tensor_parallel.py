@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import mla_fx
-from tests.models.families import small_model
+from tests.models.families import CACHE, small_model
 from tests.numerics import relative_error
 
 
@@ -19,11 +19,11 @@ def main():
     torch.manual_seed(0)
     model = small_model("deepseek_v3", first_k_dense_replace=2)
     cache = transformers.StaticCache(model.config, 40)
-    model(torch.randint(128, (2, 30)), past_key_values=cache)
+    model(torch.randint(128, (2, 30)), **{CACHE: cache})
     token = torch.randint(128, (2, 1))
 
     def step(cache):
-        return model(token, past_key_values=cache).logits
+        return model(token, **{CACHE: cache}).logits
 
     want = step(copy.deepcopy(cache))
     plan = {

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from mla_fx.hf import FP8Cache
-from tests.models.families import left_padded, small_model
+from tests.models.families import CACHE, left_padded, small_model
 from tests.models.test_generate import assert_fused, compile_config, generate, recorded
 from tests.numerics import relative_error
 
@@ -22,9 +22,9 @@ def parts(tokens, device="cpu"):
 def test_generate_reads_the_fp8_buffer_in_the_kernel(scales, device):
     model, prompt = small_model("deepseek_v3", num_hidden_layers=1).to(device), left_padded()
     caches = [FP8Cache(model.config, 32, scales=scales) for _ in range(2)]
-    want = generate(model, prompt, past_key_values=caches[0], disable_compile=True)
+    want = generate(model, prompt, **{CACHE: caches[0]}, disable_compile=True)
     with recorded(codegen=True) as reports:
-        got = generate(model, prompt, past_key_values=caches[1], compile_config=compile_config())
+        got = generate(model, prompt, **{CACHE: caches[1]}, compile_config=compile_config())
     assert torch.equal(got, want)
     assert_fused(reports, device)
     assert ["float8" in r.details and not r.notes for r in reports[0].rewrites] == [True]
@@ -84,3 +84,27 @@ def test_bad_input():
     cache.update(*parts(7), 0)
     with pytest.raises(ValueError, match="holds 2 requests"):
         cache.update(*(part[:1] for part in parts(1)), 0)
+
+
+@pytest.mark.parametrize(("padding", "tokens"), [(0, 1), (0, 4), (1e-3, 4)])
+def test_a_first_chunk_of_padding_does_not_fix_the_scale(padding, tokens):
+    fp8, bf16 = FP8Cache(config(), 9, scales="tensor"), transformers.StaticCache(config(), 9)
+    for size, count in (padding, tokens), (1, tokens), (10, 1):
+        new = [part * size for part in parts(count)]
+        got, want = fp8.update(*new, 0)[0], bf16.update(*new, 0)[0]
+        assert (got - want).float().norm() <= ROUNDING * want.float().norm()
+
+
+@pytest.mark.parametrize("scales", ["token", "tensor"])
+def test_after_early_initialization_a_second_generate_compiles_nothing(scales, device):
+    model, prompt = small_model("deepseek_v3", num_hidden_layers=1).to(device), left_padded()
+    lazy, early = (FP8Cache(model.config, 32, scales=scales) for _ in range(2))
+    want = generate(model, prompt, **{CACHE: lazy}, prefill_chunk_size=12, disable_compile=True)
+    early.early_initialization(2, 4, 192, torch.float32, device)  # the sizes of a head
+    assert early.is_initialized
+    settings = {CACHE: early, "prefill_chunk_size": 12, "compile_config": compile_config()}
+    for is_first in True, False:
+        with recorded(codegen=False) as reports:
+            assert torch.equal(generate(model, prompt, **settings), want)
+        assert bool(reports) == is_first
+        early.reset()

@@ -11,7 +11,7 @@ import transformers
 import mla_fx
 from mla_fx import backend
 from tests.graphs import compile_and_run, error_against_eager, inductor
-from tests.models.families import FAMILIES, left_padded, small_model
+from tests.models.families import CACHE, FAMILIES, left_padded, small_model
 
 
 @contextlib.contextmanager
@@ -69,10 +69,10 @@ def test_greedy_tokens_of_every_family(family, device):
 def test_a_bf16_step_does_not_read_the_empty_slots(attention, device):
     model = small_model("deepseek_v3", torch.bfloat16, attention, first_k_dense_replace=2)
     model, cache = model.to(device), transformers.StaticCache(model.config, 200)
-    model(torch.randint(128, (2, 30), device=device), past_key_values=cache)
+    model(torch.randint(128, (2, 30), device=device), **{CACHE: cache})
 
     def step(token, cache):
-        return model(token, past_key_values=cache).logits
+        return model(token, **{CACHE: cache}).logits
 
     token, poisoned = torch.randint(128, (2, 1), device=device), copy.deepcopy(cache)
     for layer in poisoned.layers:
@@ -122,10 +122,10 @@ def test_mxfp4_linears_and_absorption_in_one_model(device):
     mla_fx.nn.convert_linears(model)
     assert isinstance(model.model.layers[0].self_attn.kv_b_proj, mla_fx.nn.MXFP4Linear)
     cache = transformers.StaticCache(model.config, 40)
-    model(torch.randint(128, (2, 30), device=device), past_key_values=cache)
+    model(torch.randint(128, (2, 30), device=device), **{CACHE: cache})
 
     def step(token, cache):
-        return model(token, past_key_values=cache).logits
+        return model(token, **{CACHE: cache}).logits
 
     args = torch.randint(128, (2, 1), device=device), cache
     result = compile_and_run(step, *args, fullgraph=True)
