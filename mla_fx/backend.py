@@ -1,30 +1,26 @@
 """`backend="mla_fx"`: stock Inductor with our pass."""
 
-import contextlib
 import functools
-import logging
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from mla_fx import torch_internals
-from mla_fx.graph_pass import rewrite_graph
+from mla_fx import ledger, torch_internals
+from mla_fx.errors import NothingRewritten
+from mla_fx.graph_pass import OPAQUE, is_training, rewrite_graph
+from mla_fx.net import failure, safety_net
 from mla_fx.options import Options, split_options
-from mla_fx.report import Miss, Report
+from mla_fx.report import NOWHERE, Miss, Report
 from mla_fx.rewrites.sharing import store_shared_arguments
+from mla_fx.torch_internals import compilation
 
-log = logging.getLogger("mla_fx")
+# Who takes the report of the graph that this thread is compiling. Inductor copies the pass, so
+# the pass cannot hold it.
+_listener: ContextVar[Callable[[Report], None]] = ContextVar("listener", default=ledger.record)
 
-# The report of the graph that this thread is compiling. Inductor copies the pass, so the pass
-# cannot hold it.
-_compiling: ContextVar[Report | None] = ContextVar("compiling", default=None)
-
-
-class NothingRewritten(RuntimeError):
-    """`mla_fx.strict` is set, and a graph was left as it was."""
+_SKIPPED = "mode='lite' and use_joint_graph_passes=False skip our pass; use another mode"
 
 
 def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -35,20 +31,32 @@ def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]
     ours, patches = split_options(options or {})
     theirs = patches.get(torch_internals.HOOK)
     run = functools.partial(_run_pass, ours)
-    return {**patches, torch_internals.HOOK: torch_internals.InductorPass(run, repr(ours), theirs)}
+    hook = torch_internals.InductorPass(run, repr(ours), theirs, minds_breaks=ours.strict)
+    return {**patches, torch_internals.HOOK: hook}
 
 
 def _run_pass(options: Options, graph: Graph) -> None:
     original = set(graph.nodes)
-    found = rewrite_graph(graph, options)
-    if len(found.rewrites) > 1:
-        store_shared_arguments(graph, original)
-    found.graphs = 1
-    log.info("%s", found)
-    if (report := _compiling.get()) is not None:
-        report.extend(found)
-    elif options.strict:
-        require_a_rewrite(found)
+    report = rewrite_graph(graph, options)
+    if len(report.rewrites) > 1:
+        with safety_net(graph, options, report):
+            store_shared_arguments(graph, original)
+    if compilation.is_region(graph):
+        compilation.scratch().setdefault("regions", Report()).extend(report)
+        return
+    in_regions = compilation.scratch().pop("regions", Report())
+    if not is_training(graph):  # such a graph's report has them already
+        report.extend(in_regions)
+    _conclude(report, options)
+
+
+def _conclude(report: Report, options: Options) -> None:
+    report.graphs = 1
+    # The attention may well lie beyond a graph break.
+    has_candidates = any(miss.kind != OPAQUE for miss in report.misses)
+    if options.strict and (has_candidates or not compilation.ends_in_graph_break()):
+        require_a_rewrite(report)
+    _listener.get()(report)
 
 
 def require_a_rewrite(report: Report) -> None:
@@ -60,31 +68,19 @@ def require_a_rewrite(report: Report) -> None:
 def compile_graph(
     module: GraphModule,
     inputs: Sequence[Any],
-    mode: str | None,
-    options: Mapping[str, Any] | None,
-    needs_report: bool,
-) -> tuple[Callable[..., Any], Report]:
-    given = {**torch_internals.mode_options(mode), **(options or {})}
-    strict = split_options(given)[0].strict
-    report, broke = Report(), torch_internals.ends_in_graph_break(module)
-    uncached = torch_internals.always_running_the_pass
-    token = _compiling.set(report)
+    options: Mapping[str, Any],
+    listener: Callable[[Report], None],
+) -> Callable[..., Any]:
+    """`listener` gets the graph's report, unless a disk cache has the graph."""
+    token = _listener.set(listener)
     try:
-        with uncached() if needs_report or strict else contextlib.nullcontext():
-            compiled = torch_internals.compile_with_inductor(
-                module, inputs, inductor_options(given)
-            )
+        compiled = torch_internals.compile_with_inductor(module, inputs, inductor_options(options))
+        if options.get("use_joint_graph_passes") is False:
+            ledger.warn(miss := Miss("graph", _SKIPPED, NOWHERE))
+            _conclude(Report(misses=[miss]), split_options(options)[0])
     finally:
-        _compiling.reset(token)
-    if given.get("use_joint_graph_passes") is False:
-        reason = "mode='lite' and use_joint_graph_passes=False skip our pass; use another mode"
-        warnings.warn(f"mla_fx: {reason}", stacklevel=1)
-        report.misses.append(Miss("graph", reason, "unknown:0"))
-    report.graphs = 1
-    # The attention may well lie beyond a graph break.
-    if strict and (report.misses or not broke):
-        require_a_rewrite(report)
-    return compiled, report
+        _listener.reset(token)
+    return compiled
 
 
 def backend(
@@ -94,7 +90,26 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    return compile_graph(module, inputs, mode, options, needs_report=False)[0]
+    given = {**torch_internals.mode_options(mode), **(options or {})}
+    rewritten = Report()
+
+    def record(report: Report) -> None:
+        ledger.record(report)
+        rewritten.extend(report)
+
+    try:
+        return compile_graph(module, inputs, given, record)
+    except Exception as error:
+        if not rewritten.rewrites or torch_internals.is_for_dynamo(error):
+            raise
+        ours, theirs = split_options(given)
+        if ours.strict:
+            raise
+        # Inductor tripped on a graph that we had changed. It is our fault if it takes the original.
+        compiled = torch_internals.compile_with_inductor(module, inputs, theirs)
+        miss = failure(error, ours, source=rewritten.rewrites[0].source)
+        ledger.record(Report(misses=[miss], graphs=1))
+        return compiled
 
 
 backend.reset = torch_internals.reset_inductor  # type: ignore[attr-defined]

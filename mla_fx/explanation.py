@@ -3,8 +3,8 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,79 +13,116 @@ from torch.fx import GraphModule
 from mla_fx import torch_internals
 from mla_fx.backend import compile_graph
 from mla_fx.options import split_options
-from mla_fx.report import Miss, Report
+from mla_fx.report import NOWHERE, Miss, Report
+from mla_fx.torch_internals import frames
 
-_explaining: ContextVar[Report] = ContextVar("explaining")
-_one_at_a_time = threading.RLock()  # Dynamo's settings and its record of breaks are global
-_graph_breaks: dict[str, list[str]] = {}  # by definition, for when Dynamo has nothing to trace
+_one_at_a_time = threading.RLock()  # Dynamo's state is global
 
 _NO_GRAPH = (
-    "Dynamo captured no graph: the code has no tensor operations, or compilation is disabled for "
-    "it, or it cannot be traced; pass fullgraph=True to see what stops the trace"
+    "Dynamo captured no graph: the code has no tensor operations, or compilation is disabled for it"
 )
+_OR_UNTRACEABLE = ", or it cannot be traced; pass fullgraph=True to see what stops the trace"
 _BROKEN_ON_DATA = (
-    "Dynamo stopped at code that reads a tensor's values ({}), which can hide an attention. If a "
-    "loop slices each request with .item(), pass fullgraph=True. If it branches on those values, "
-    "it cannot be traced: call mla_fx.ops.mla_attention in its place"
+    "Dynamo stopped at code that reads a tensor's values ({}), which can hide an attention. "
 )
+_OR_SLICED = "If a loop slices each request with .item(), pass fullgraph=True. "
+_BRANCHES = (
+    "Code that branches on such values cannot be traced: call mla_fx.ops.mla_attention in its place"
+)
+_OVER_THE_LIMIT = (
+    "`{}` needs more compilations than Dynamo's recompile_limit of {}, so under torch.compile its "
+    "later calls run eagerly and unfused, whatever this report lists for them; remove the graph "
+    "breaks that have each layer compiled apart, or raise torch._dynamo.config.recompile_limit"
+)
+_IF_A_BREAK = "; if a graph break"  # how the matchers begin that advice
 
 
 def explain(model: Callable[..., Any], **keywords: Any) -> Callable[..., Report]:
     """`explain(model)(*args)` compiles the model, runs it once and returns the report.
 
-    The keywords are those of `torch.compile`. The report covers every graph that the call ran.
+    The keywords are those of `torch.compile`; a compiled model brings its own. The report covers
+    every graph that the call ran.
     """
     if keywords.pop("backend", "mla_fx") != "mla_fx":
         raise ValueError("mla_fx.explain reports on the backend 'mla_fx' only")
     split_options(keywords.get("options") or {})
-    compiled = torch.compile(torch_internals.uncompiled(model), backend=_reporting, **keywords)
+    plain, inherited = frames.uncompiled(model)
+    if keywords.keys() & {"mode", "options"}:  # torch.compile takes one of the two
+        inherited = {name: inherited[name] for name in inherited.keys() - {"mode", "options"}}
+    keywords = inherited | keywords
+    whole = bool(keywords.get("fullgraph"))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        """Dynamo traces the model from here even if it has skipped the model's own frame."""
+        return plain(*args, **kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        report, definition = Report(), _definition(model)
-        token = _explaining.set(report)
+        report = Report()
+        trial = frames.Trial(backend := _reporting_to(report))
         try:
-            with _one_at_a_time, torch_internals.room_to_recompile():
-                tracing = torch_internals.Tracing()
-                compiled(*args, **kwargs)
-                if tracing.traced_anything:
-                    _graph_breaks[definition] = tracing.graph_breaks
-        except torch_internals.TRACING_ERRORS as error:
-            if not torch_internals.is_about_data(str(error)):
+            with _one_at_a_time, trial.running():
+                torch.compile(call, backend=backend, **keywords)(*args, **kwargs)
+        except frames.TRACING_ERRORS as error:
+            if not frames.is_about_data(str(error)):
                 raise
             cause = str(error).strip().splitlines()[0].split(" (")[0].split(". ")[-1]
-            report.misses.append(Miss("graph", _BROKEN_ON_DATA.format(cause), definition))
+            report.misses.append(Miss("graph", _about_data(cause, whole), _definition(plain)))
             return report
-        finally:
-            _explaining.reset(token)
-        report.graph_breaks = list(_graph_breaks.get(definition, ()))
+        report.graph_breaks = trial.graph_breaks
+        if not report.graph_breaks:
+            report.misses = [
+                replace(miss, reason=miss.reason.partition(_IF_A_BREAK)[0])
+                for miss in report.misses
+            ]
         if not report.graphs:
-            report.misses.append(Miss("graph", _NO_GRAPH, definition))
-        for place, cause in (graph_break.split(": ", 1) for graph_break in report.graph_breaks):
-            if torch_internals.is_about_data(cause):
-                report.misses.append(Miss("graph", _BROKEN_ON_DATA.format(cause), place))
+            reason = _NO_GRAPH + _OR_UNTRACEABLE * bool(report.graph_breaks)
+            report.misses.append(Miss("graph", reason, _definition(plain)))
+        report.misses += _left_by_dynamo(trial)
         return report
 
     return run
 
 
+def _about_data(cause: str, fullgraph: bool) -> str:
+    return _BROKEN_ON_DATA.format(cause) + _OR_SLICED * (not fullgraph) + _BRANCHES
+
+
+def _left_by_dynamo(trial: frames.Trial) -> Iterator[Miss]:
+    for place, cause in (graph_break.split(": ", 1) for graph_break in trial.graph_breaks):
+        if frames.is_about_data(cause):
+            yield Miss("graph", _about_data(cause, fullgraph=False), place)
+    for code in trial.over_the_limit:
+        reason = _OVER_THE_LIMIT.format(code.co_name, trial.recompile_limit)
+        yield Miss("graph", reason, f"{code.co_filename}:{code.co_firstlineno}")
+
+
 def _definition(model: Any) -> str:
-    code = getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown:0"
+    owner = getattr(model, "__self__", model) if inspect.ismethod(model) else model
+    function = owner.forward if isinstance(owner, torch.nn.Module) else model
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else NOWHERE
 
 
-def _reporting(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    *,
-    mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
-    """Each graph reports when it runs, so the report is the same if Dynamo has it cached."""
-    compiled, report = compile_graph(module, inputs, mode, options, needs_report=True)
+def _reporting_to(total: Report) -> Callable[..., Any]:
+    """A backend whose graphs report each time that they run."""
 
-    @functools.wraps(compiled)
-    def run(*args: Any) -> Any:
-        _explaining.get().extend(report)
-        return compiled(*args)
+    def explaining(
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        given, report = {**torch_internals.mode_options(mode), **(options or {})}, Report()
+        with torch_internals.always_running_the_pass():
+            compiled = compile_graph(module, inputs, given, report.extend)
+        report.graphs = 1
 
-    return run
+        @functools.wraps(compiled)
+        def run(*args: Any) -> Any:
+            total.extend(report)
+            return compiled(*args)
+
+        return run
+
+    return explaining

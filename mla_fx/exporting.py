@@ -1,14 +1,16 @@
 """The same rewrites for `torch.export`."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Graph, Node
 
-from mla_fx import torch_internals
+from mla_fx import ledger, torch_internals
 from mla_fx.backend import require_a_rewrite
-from mla_fx.graph_pass import rewrite_graph
+from mla_fx.graph_pass import regions, rewrite_graph
 from mla_fx.options import split_options
 from mla_fx.report import Report
 
@@ -23,6 +25,8 @@ _SPELLED_OUT = (
     aten.full_like,
     aten.clamp,
 )
+# Inductor's clamp is made of these, and core ATen would turn them back into it for ever.
+_KEPT_WHOLE = (aten.clamp_min, aten.clamp_max)
 
 
 def rewrite_exported(
@@ -38,20 +42,29 @@ def rewrite_exported(
     for op, decomposition in torch_internals.decompositions().items():
         if getattr(op, "overloadpacket", None) in _SPELLED_OUT:
             table[op] = decomposition
+    for op in (getattr(packet, name) for packet in _KEPT_WHOLE for name in packet.overloads()):
+        table.pop(op, None)
     with torch.no_grad():
         result = program.run_decompositions(table)
     module = result.graph_module
-    # These only repeat the types that were traced, and would keep every intermediate alive.
-    for check in module.graph.find_nodes(
-        op="call_function", target=aten._assert_tensor_metadata.default
-    ):
-        if check.all_input_nodes[0].op != "placeholder":
-            module.graph.erase_node(check)
-    with module._set_replace_hook(result.graph_signature.get_replace_hook()):
-        report = rewrite_graph(module.graph, ours, may_guard=False)
-    module.recompile()
+    report = Report(graphs=1)
+    for graph in (*regions(module.graph), module.graph):
+        _drop_type_checks(graph)
+        report.extend(rewrite_graph(graph, ours, may_guard=False))
+        graph.owning_module.recompile()  # type: ignore[union-attr]
+    outputs = module.graph.output_node().args[0]
+    for spec, output in zip(result.graph_signature.output_specs, outputs, strict=True):  # type: ignore[arg-type]
+        if isinstance(output, Node):
+            spec.arg = dataclasses.replace(spec.arg, name=output.name)
     result.validate()
-    report.graphs = 1
     if ours.strict:
         require_a_rewrite(report)
+    ledger.warn_of_misses(report)
     return result, report
+
+
+def _drop_type_checks(graph: Graph) -> None:
+    """These only repeat the types that were traced, and would keep every intermediate alive."""
+    for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        if check.all_input_nodes[0].op != "placeholder":
+            graph.erase_node(check)

@@ -1,15 +1,15 @@
 """The pass: try each rule at each of its sites, and keep a record."""
 
-import warnings
-
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from mla_fx.lowering.executor import ExecutorError, Policy
+from mla_fx.diagnosis import attention, linear
+from mla_fx.lowering.executor import Policy
+from mla_fx.net import failure, safety_net
 from mla_fx.options import Options
 from mla_fx.patterns.facts import Facts, arguments, reach
 from mla_fx.patterns.indexing import Refusal
-from mla_fx.patterns.refusals import Declined
+from mla_fx.patterns.refusals import Declined, Training, Unrelated
 from mla_fx.report import Miss, Report, Rewrite, source_line
 from mla_fx.rewrites.attention.rule import ATTENTION
 from mla_fx.rewrites.builder import Builder
@@ -19,6 +19,9 @@ from mla_fx.rewrites.rule import Outcome, Rule
 
 # Attention comes first, because it may absorb a linear.
 RULES: list[Rule] = [ATTENTION, LINEAR]
+_DIAGNOSES = {ATTENTION.kind: attention.diagnose, LINEAR.kind: linear.diagnose}
+
+OPAQUE = "flex_attention"  # the kind of a miss that no rule looks at
 
 _TRAINING = (
     "this graph records gradients, and the fused ops have no backward; for inference, call the "
@@ -28,60 +31,103 @@ _TRAINING = (
 
 def rewrite_graph(graph: Graph, options: Options, may_guard: bool = True) -> Report:
     report = Report()
-    tangents = [n for n in graph.find_nodes(op="placeholder") if n.name.startswith("tangents")]
-    backward = set(reach(tangents, lambda node: node.users, lambda node: True))
-    _pass_on_policy(graph, options.policy)
-    original = set(graph.nodes)  # what one rule emits is no site for the next
-    for rule in RULES:
-        facts = Facts(graph, may_guard)
-        sites = [site for site in rule.sites(facts) if site in original and site not in backward]
-        if tangents:
-            report.misses += [Miss(rule.kind, _TRAINING, source_line(site)) for site in sites]
-            continue
-        if not sites:
-            continue
-        builder, cleanup = Builder(facts), Cleanup(facts)
-        covered: set[Node] = set()
-        for site in sites:
-            if site not in covered:
-                covered.update(_try_site(rule, builder, site, options, report))
-        cleanup.run()
+    with safety_net(graph, options, report):
+        _pass_on_policy(graph, options.policy)
+        for site, refusal in attention.opaque_sites(Facts(graph, may_guard)):
+            report.misses += _misses(OPAQUE, site, refusal)
+        if is_training(graph):
+            report.misses += _left_for_training(graph)
+            return report
+        original = set(graph.nodes)  # what one rule emits is no site for the next
+        for rule in RULES:
+            facts = Facts(graph, may_guard)
+            if sites := [site for site in rule.sites(facts) if site in original]:
+                _apply(rule, facts, sites, options, report)
     return report
 
 
-def _try_site(
-    rule: Rule, builder: Builder, site: Node, options: Options, report: Report
-) -> tuple[Node, ...]:
-    """Returns the sites that a rewrite covered."""
-    source = source_line(site)
-    try:
-        match = rule.match(builder.facts, site)
-        if match is None:
-            return ()
-        builder.move_to(site)
-        outcome = rule.rewrite(builder, match, options.policy)
-    except Refusal as refusal:
-        report.misses.append(Miss(rule.kind, str(refusal), source, isinstance(refusal, Declined)))
-    except ExecutorError:
-        raise
-    except Exception as error:
-        if options.strict:
-            raise
-        reason = (
-            f"mla_fx failed here ({type(error).__name__}: {error}), so the code runs unchanged; "
-            "set mla_fx.strict for the traceback, and please report it"
-        )
-        warnings.warn(f"{source}: {reason}", stacklevel=1)
-        report.misses.append(Miss(rule.kind, reason, source))
-    else:
+def _tangents(graph: Graph) -> list[Node]:
+    """An exported program's inputs have the user's names, so the primals must be there too."""
+    inputs = graph.find_nodes(op="placeholder")
+    is_joint = any(node.name.startswith("primals_") for node in inputs)
+    return [node for node in inputs if is_joint and node.name.startswith("tangents_")]
+
+
+def is_training(graph: Graph) -> bool:
+    return bool(_tangents(graph))
+
+
+def regions(graph: Graph) -> list[Graph]:
+    """Those within the graph, at any depth: nested compile regions, and branches of `cond`."""
+    modules = graph.owning_module.modules() if graph.owning_module else ()
+    return [m.graph for m in modules if isinstance(m, GraphModule) and m.graph is not graph]
+
+
+def _left_for_training(graph: Graph) -> list[Miss]:
+    backward = set(reach(_tangents(graph), lambda node: node.users, lambda node: True))
+
+    def misses(graph: Graph) -> list[Miss]:
+        facts = Facts(graph)
+        sites = [(rule, s) for rule in RULES for s in rule.sites(facts) if s not in backward]
+        return [m for rule, s in sites for m in _diagnosed(rule, facts, s, Training(_TRAINING))]
+
+    # A region is there once for each direction, and the backward one repeats the forward.
+    return [*misses(graph), *dict.fromkeys(m for region in regions(graph) for m in misses(region))]
+
+
+def _apply(rule: Rule, facts: Facts, sites: list[Node], options: Options, report: Report) -> None:
+    builder, cleanup = Builder(facts), Cleanup(facts)
+    covered: set[Node] = set()
+    for site in sites:
+        if site in covered:
+            continue
+        try:
+            outcome = _attempt(rule, builder, site, options.policy, report)
+        except Exception as error:
+            report.misses.append(failure(error, options, rule.kind, source_line(site)))
+            continue
+        if outcome is None:
+            continue
         for old, new in outcome.replacements.items():
             old.replace_all_uses_with(new)
+        covered.update(outcome.sites)
         notes = (*outcome.notes, *_why_not_faster(outcome, builder.device))
         report.rewrites.append(
-            Rewrite(rule.kind, outcome.choice.name, source, outcome.details, notes)
+            Rewrite(rule.kind, outcome.choice.name, source_line(site), outcome.details, notes)
         )
-        return outcome.sites
-    return ()
+    cleanup.run()
+
+
+def _attempt(
+    rule: Rule, builder: Builder, site: Node, policy: Policy, report: Report
+) -> Outcome | None:
+    """A refusal becomes a miss. Only a failed match leaves it open what the code is."""
+    try:
+        match = rule.match(builder.facts, site)
+    except Refusal as refusal:
+        report.misses += _diagnosed(rule, builder.facts, site, refusal)
+        return None
+    if match is None:
+        return None
+    builder.move_to(site)
+    try:
+        return rule.rewrite(builder, match, policy)
+    except Refusal as refusal:
+        report.misses += _misses(rule.kind, site, refusal)
+        return None
+
+
+def _diagnosed(rule: Rule, facts: Facts, site: Node, refusal: Refusal) -> list[Miss]:
+    diagnose = _DIAGNOSES.get(rule.kind)
+    return _misses(rule.kind, site, diagnose(facts, site, refusal) if diagnose else refusal)
+
+
+def _misses(kind: str, site: Node, refusal: Refusal | None) -> list[Miss]:
+    if refusal is None:
+        return []
+    declined = isinstance(refusal, Declined)
+    mendable = not (declined or isinstance(refusal, Unrelated))
+    return [Miss(kind, str(refusal), source_line(site), declined, mendable)]
 
 
 def _why_not_faster(outcome: Outcome, device: torch.device) -> list[str]:

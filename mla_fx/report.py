@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
+NOWHERE = "unknown:0"
+
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
@@ -24,10 +26,11 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Miss:
-    kind: str  # a rewrite's kind, or "graph" where the whole graph is at fault
+    kind: str  # a rewrite's kind, "flex_attention", or "graph" where the whole graph is at fault
     reason: str  # the cause and the remedy
     source: str
     declined: bool = False  # left alone by choice, because it is faster so
+    mendable: bool = False  # it is what we fuse, and a change to the code would let us
 
 
 @dataclass
@@ -65,4 +68,4 @@ def source_line(node: Node) -> str:
     """The innermost `file:line` of a node's stack that is neither PyTorch's nor ours."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-    return ":".join((outside or frames or [("unknown", "0")])[-1])
+    return ":".join((outside or frames)[-1]) if frames else NOWHERE

@@ -4,7 +4,9 @@ import warnings
 
 import torch
 
-OLDEST, NEWEST = (2, 11), (2, 14)
+from mla_fx.errors import MlaFxWarning
+
+OLDEST, NEWEST = (2, 11), (2, 16)
 
 
 def check(version: str) -> None:
@@ -16,6 +18,7 @@ def check(version: str) -> None:
         warnings.warn(
             f"mla_fx is tested on torch {tested}, and this is {version}. It relies on Inductor's "
             "internals: check what mla_fx.explain reports.",
+            MlaFxWarning,
             stacklevel=2,
         )
 

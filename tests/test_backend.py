@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 import mla_fx
 from mla_fx import graph_pass, torch_internals, torch_version
-from tests.graphs import error_against_eager
+from tests.graphs import error_against_eager, inductor
 from tests.patterns.latent import B, D, H, L, attend
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -176,7 +176,24 @@ def test_disk_caches_follow_the_options_and_the_source(tmp_path):
 
 
 def test_torch_versions():
-    with pytest.raises(ImportError, match=r"2\.11 to 2\.14, and this is 2\.9\.1"):
+    with pytest.raises(ImportError, match=r"2\.11 to 2\.16, and this is 2\.9\.1"):
         torch_version.check("2.9.1+cu128")
     with pytest.warns(UserWarning, match="tested on"):
         torch_version.check("3.0.0a0")
+
+
+@pytest.mark.parametrize("counts", [(3, 200), (200, 3)])
+def test_one_graph_serves_a_declared_range_of_chunk_sizes(counts):
+    def f(q, latent, up):
+        keys, values = (latent @ up.T).unflatten(-1, (2, 32)).transpose(1, 2).chunk(2, -1)
+        return (q @ keys.mT * 0.2).softmax(-1) @ values
+
+    compiled, before = torch.compile(f, backend="mla_fx"), mla_fx.summary()
+    for count in counts:
+        args = torch.randn(2, 2, count, 16), torch.randn(2, 300, 64), torch.randn(64, 64) / 8
+        torch._dynamo.mark_dynamic(args[0], 2, min=2, max=256)
+        with inductor(codegen=False):
+            assert error_against_eager(compiled(*args), f, *args) < 2e-5
+    after = mla_fx.summary()
+    assert after.graphs == before.graphs + 1
+    assert len(after.rewrites) - len(before.rewrites) == (counts[0] == 3)

@@ -103,3 +103,92 @@ def test_threads_do_not_share_a_report():
     for heads, report in zip((3, 5), reports, strict=True):
         (rewrite,) = report.rewrites
         assert f"{heads} heads" in rewrite.details
+
+
+class Layer:
+    def __init__(self, number):
+        self.name = "x" * number
+
+
+def block(q, kv, layer):
+    out = attend(q, kv) * len(layer.name)
+    torch._dynamo.graph_break()
+    return out
+
+
+def blocks(q, kv, layers):
+    outputs = []
+    for layer in layers:
+        outputs.append(block(q, kv, layer))
+    return outputs
+
+
+def graphs_compiled():
+    return mla_fx.summary().graphs
+
+
+@pytest.mark.parametrize("user_comes_first", [False, True])
+def test_layers_past_the_recompile_limit(user_comes_first):
+    args, before = (*inputs(), [Layer(n) for n in (2, 3, 4)]), graphs_compiled()
+    compiled = torch.compile(blocks, backend="mla_fx")
+    with torch._dynamo.config.patch(recompile_limit=2):
+        if user_comes_first:
+            compiled(*args)
+        report = mla_fx.explain(blocks)(*args)
+        torch.testing.assert_close(compiled(*args), blocks(*args), atol=1e-4, rtol=1e-4)
+    assert len(report.rewrites) == 3
+    assert ["recompile_limit of 2" in miss.reason for miss in report.misses] == [True]
+    assert graphs_compiled() == before + 2
+
+
+def test_the_user_keeps_their_graphs_their_limit_and_their_static_shapes():
+    compiled, layer, before = torch.compile(block, backend="mla_fx"), Layer(2), graphs_compiled()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        compiled(*inputs(), layer)
+        for heads in 3, 5, 6:
+            assert not mla_fx.explain(block)(*inputs(heads), layer).misses
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compiled(*inputs(), layer)
+        compiled(*inputs(), Layer(3))
+    assert graphs_compiled() == before + 2
+    assert "dynamic" not in mla_fx.summary().rewrites[-1].details
+
+
+def sliced(q, kv, lengths):
+    outputs = []
+    for i in range(B):
+        outputs.append(attend(q[i], kv[i, : lengths[i].item()]))
+    return torch.stack(outputs)
+
+
+def test_the_advice_to_pass_fullgraph_works_and_is_not_repeated():
+    args = *inputs(), torch.full((B,), 7)
+    torch.compile(sliced, backend="eager")(*args)  # Dynamo now skips the frame
+    assert "pass fullgraph=True" in str(mla_fx.explain(sliced)(*args))
+    for explain in (
+        mla_fx.explain(sliced, fullgraph=True),
+        mla_fx.explain(torch.compile(sliced, backend="mla_fx", fullgraph=True)),
+    ):
+        assert explain(*args).rewrites
+    branching = mla_fx.explain(lambda q, kv: attend(q, kv) if q.sum() > 0 else q, fullgraph=True)
+    (miss,) = branching(*inputs()).misses
+    assert "mla_attention" in miss.reason and "fullgraph" not in miss.reason
+
+
+def test_a_frame_that_explain_gave_up_on_still_compiles():
+    args, before = (*inputs(), torch.full((B,), 7)), len(mla_fx.summary().rewrites)
+    mla_fx.explain(sliced)(*args)
+    torch.compile(sliced, backend="mla_fx", fullgraph=True)(*args)
+    assert len(mla_fx.summary().rewrites) > before
+
+
+def test_no_graph_break_is_blamed_where_there_is_none():
+    (miss,) = mla_fx.explain(lambda q, kv: (q @ kv.mT).softmax(-1))(*inputs()).misses
+    assert "graph break" not in miss.reason
+
+
+def test_a_compiled_model_brings_its_options():
+    strict = {"mla_fx.strict": True}
+    compiled = torch.compile(torch.nn.ReLU(), backend="mla_fx", options=strict)
+    with pytest.raises(Exception, match="nothing was rewritten"):
+        mla_fx.explain(compiled)(torch.ones(2))

@@ -1,13 +1,16 @@
 """Export, rewrite, save, and load in a fresh process."""
 
+import io
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import mla_fx
+from tests.models.families import CACHE, small_model
 from tests.numerics import relative_error
 from tests.patterns.latent import C, H, R, attend, live
 
@@ -90,3 +93,59 @@ def test_bad_input():
         mla_fx.rewrite_exported(program, {"epilogue_fusion": False})
     with pytest.raises(RuntimeError, match="nothing was rewritten"):
         mla_fx.rewrite_exported(program, {"mla_fx.strict": True})
+
+
+class Function(torch.nn.Module):
+    def __init__(self, f, model=None):
+        super().__init__()
+        self.f, self.model = f, model
+
+    def forward(self, *args):
+        return self.f(*args)
+
+
+def saved_and_loaded(module, *args):
+    program, report = mla_fx.rewrite_exported(torch.export.export(module, args))
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    return torch.export.load(file).module(), report
+
+
+def test_every_kind_of_clamp():
+    def f(x):
+        bounded = x.clamp(-1, 1), x.clamp_min(0), x.clamp_max(x[0]), x.clamp(x[0], x[0] + 1)
+        return *bounded, F.normalize(x), F.hardtanh(x), F.relu6(x), F.hardswish(x), x.clip(max=0)
+
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(saved_and_loaded(Function(f), x)[0](x), f(x))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_decode_step_of_deepseek_with_experts_runs_with_gradients_enabled(packed):
+    def step(token, *past):
+        cache = transformers.DynamicCache(config=model.config)
+        cache.update(*past, 0)
+        return model(token, **{CACHE: cache}).logits
+
+    model = small_model("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0)
+    if packed:
+        mla_fx.nn.convert_linears(model)
+    args = torch.randint(128, (2, 1)), torch.randn(2, 1, 30, 512), torch.randn(2, 1, 30, 64)
+    loaded, report = saved_and_loaded(Function(step, model), *args)
+    assert ["absorbed" in rewrite.details for rewrite in report.rewrites] == [True]
+    with torch.enable_grad():
+        got = loaded(*args)
+    assert relative_error(got.detach(), step(*args)) < 2e-5
+
+
+def test_attention_in_a_branch():
+    def branch(q, kv):
+        return (q @ kv.transpose(1, 2) * 0.1).softmax(-1) @ kv
+
+    def f(q, kv):
+        return torch.cond(q.sum() > 0, branch, lambda q, kv: branch(-q, kv), (q, kv))
+
+    q, kv, _ = inputs(3, 20, "cpu")
+    loaded, report = saved_and_loaded(Function(f), q, kv)
+    assert len(report.rewrites) == 2
+    assert all(relative_error(loaded(x, kv), f(x, kv)) < 2e-5 for x in (q, -q))

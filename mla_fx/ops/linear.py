@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mla_fx.formats import dequantize_mxfp4
 from mla_fx.lowering.executor import EXECUTORS, PRECISIONS, Policy, planned
 from mla_fx.lowering.linear.call import LinearCall
 from mla_fx.lowering.linear.problem import check, describe
-from mla_fx.ops.library import define
+from mla_fx.ops.library import define, no_gradient
 
 _CALL_FIELDS = len(LinearCall._fields)
 
@@ -26,32 +25,25 @@ def _fake(*args: Any) -> Tensor:
     return call.x.new_empty(*call.x.shape[:-1], call.codes.shape[-2], dtype=call.out_dtype)
 
 
+def _backward(given: dict[str, Any], name: str, gradient: Tensor) -> Tensor:
+    x, codes = given["x"], given["codes"]
+    if name == "x":
+        return gradient.to(x.dtype) @ dequantize_mxfp4(
+            codes, given["scales"], x.dtype, given["code_table"]
+        )
+    if name == "bias":
+        return gradient.reshape(*codes.shape[:-2], -1, codes.shape[-2]).sum(-2)
+    return no_gradient(given, name, gradient)
+
+
 linear = define(
     "linear(Tensor x, Tensor codes, Tensor scales, Tensor? bias=None, Tensor? code_table=None, "
     "ScalarType? out_dtype=None, bool quantized_activations=False, "
     'str executor="auto", str precision="full", bool autotune=False) -> Tensor',
     _run,
     _fake,
+    _backward,
 )
-
-
-class _Differentiable(torch.autograd.Function):
-    """Only for calls that need gradients: an autograd kernel on the op would slow every call."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, *rest: Any) -> Tensor:
-        ctx.save_for_backward(codes, scales)
-        return linear(x, codes, scales, *rest)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        codes, scales = ctx.saved_tensors
-        for_x = for_bias = None
-        if ctx.needs_input_grad[0]:
-            for_x = gradient @ dequantize_mxfp4(codes, scales, gradient.dtype)
-        if ctx.needs_input_grad[3]:
-            for_bias = gradient.reshape(*codes.shape[:-2], -1, codes.shape[-2]).sum(-2)
-        return for_x, None, None, for_bias, None, None, None, None, None, None
 
 
 def mxfp4_linear(
@@ -81,8 +73,4 @@ def mxfp4_linear(
         )
     if precision not in PRECISIONS:
         raise ValueError(f"mxfp4_linear: precision is {precision!r}, not one of {PRECISIONS}")
-    learns = torch.is_grad_enabled() and (
-        x.requires_grad or (bias is not None and bias.requires_grad)
-    )
-    function = _Differentiable.apply if learns else linear
-    return function(x, codes, scales, bias, None, None, False, executor, precision, False)
+    return linear(x, codes, scales, bias, None, None, False, executor, precision, False)

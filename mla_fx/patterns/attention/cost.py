@@ -5,6 +5,7 @@ import sympy
 from mla_fx.patterns.attention.operands import Operands
 from mla_fx.patterns.indexing import Refusal, Space
 from mla_fx.patterns.refusals import Declined
+from mla_fx.torch_internals import compilation
 
 
 def require_absorption_to_pay(
@@ -27,15 +28,21 @@ def require_absorption_to_pay(
             "the number of keys or queries depends on data, so whether absorbing the up-projection "
             "pays is unknown; absorb it in the model, or mask the keys instead of slicing them"
         )
+    # The choice is one of speed alone, so within a declared range this call decides for all.
+    declared = {size: facts.hint(size) for size in compilation.declared_sizes()}
+    saving = saving.xreplace(declared)
     if facts.hint(saving) > 0:
         if facts.may_guard:
             space.holds(saving > 0)
         return
     if facts.may_guard:
         facts.guard(saving <= 0)  # or this graph would serve short chunks too
+    is_decode = facts.hint(queries) == 1
     raise Declined(
-        f"the cache stays expanded, because for a prompt of {facts.hint(queries)} tokens over "
-        f"{facts.hint(keys)} keys absorbing the up-projection would cost "
-        f"{float(facts.hint(absorbed) / facts.hint(expanded)):.1f} times the FLOPs; nothing to do: "
-        "decode steps and short chunks are absorbed"
+        f"the cache stays expanded, because for {'a step' if is_decode else 'a prompt'} of "
+        f"{facts.hint(queries)} token{'s' * (not is_decode)} over {facts.hint(keys)} keys "
+        "absorbing the up-projection would cost "
+        f"{float(facts.hint(absorbed) / facts.hint(expanded)):.1f} times the FLOPs"
+        + "; a decode step is another graph, with a report of its own"
+        * (not is_decode)
     )

@@ -13,6 +13,7 @@ from mla_fx.patterns.attention.scores import Product
 from mla_fx.patterns.indexing import Axis, Read, Refusal, Space, axes_of
 from mla_fx.patterns.movement import cast_source, follow, pieces
 from mla_fx.patterns.products import Factor, factor_of, scalings
+from mla_fx.patterns.refusals import NoLatent
 
 aten = torch.ops.aten
 
@@ -168,23 +169,22 @@ def _fits_beside(rope: Cache, latent: Cache) -> bool:
     return rope.projection is None and same_slots and set(rope.batch) == set(latent.batch)
 
 
-def why_not_latent(space: Space, outline: Outline) -> str:
-    """The reason to give where there is no candidate."""
+def why_not_latent(space: Space, outline: Outline) -> Refusal:
+    """The refusal where there is no candidate."""
     key = axes_of(outline.key)
 
-    def origins(read: Read, feature: Axis) -> set[torch.fx.Node]:
-        return {cache.data.node for cache in trace(space, read, feature, key, Factor())}
+    def traced(read: Read, feature: Axis) -> list[Cache]:
+        return list(trace(space, read, feature, key, Factor()))
 
-    values = origins(outline.values, outline.feature)
-    keys = {node for p in outline.scores.products for node in origins(p.key, p.feature)}
-    if keys & values:
-        return (
-            "keys and values come from one tensor, but the values are not the keys' latent: they "
-            "must be the first or the last columns of the same keys, with the rope part beside "
-            "them shared by all heads"
-        )
-    return (
-        "keys and values are different tensors, so this is ordinary attention, not latent "
-        "attention; if the model expands a latent, cache the latent and not its expansion, and "
-        "keep graph breaks out from between the expansion and the attention"
+    values = traced(outline.values, outline.feature)
+    keys = [cache for p in outline.scores.products for cache in traced(p.key, p.feature)]
+    is_one_tensor = bool({c.data.node for c in keys} & {c.data.node for c in values})
+    reason = (
+        "keys and values come from one tensor, but the values are not the keys' latent: they "
+        "must be the first or the last columns of the same keys, with the rope part beside "
+        "them shared by all heads"
+        if is_one_tensor
+        else "keys and values are different tensors"
     )
+    is_projected = all(any(cache.projection for cache in side) for side in (keys, values))
+    return NoLatent(reason, is_one_tensor, is_projected)

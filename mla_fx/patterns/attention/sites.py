@@ -37,8 +37,8 @@ def _find_sites(facts: Facts) -> list[Node]:
         if operation(node) in FUSED_ATTENTION:
             sites.add(node)
         elif operation(node) in EXPONENTIALS and _is_softmax(facts.equals(node)):
-            after = list(reach([node], _users, _weighs))
-            products = [other for other in after if _is_product(other)]
+            after = list(reach([node], _users, weighs))
+            products = [other for other in after if is_product(other)]
             sites.update(products)
             if not products and any(other.op == "output" for other in after):
                 before = reach([node], _inputs, _shifts_or_guards)
@@ -58,7 +58,7 @@ def _moves(node: Node) -> bool:
     return operation(node) in RULES and operation(node) is not operator.getitem
 
 
-def _weighs(node: Node) -> bool:
+def weighs(node: Node) -> bool:
     return operation(node) in RULES or operation(node) in _WEIGHING
 
 
@@ -87,7 +87,7 @@ def _keeps_terms(node: Node) -> bool:
     return _moves(node) or operation(node) in (aten.mul, aten.abs, aten.pow, *SELECTIONS)
 
 
-def _is_product(node: Node) -> bool:
+def is_product(node: Node) -> bool:
     if operation(node) is aten.sum:
         return any(operation(other) is aten.mul for other in reach([node], _inputs, _moves))
     return operation(node) in MATMULS

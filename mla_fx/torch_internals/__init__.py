@@ -1,4 +1,4 @@
-"""Every use of `torch._inductor` and `torch._dynamo`, whose interfaces change between releases."""
+"""Every use of PyTorch's private interfaces, which change between releases. Here: Inductor's."""
 
 import contextlib
 import functools
@@ -19,6 +19,8 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
+from mla_fx.torch_internals import compilation
+
 # Runs for inference too, on functional ATen, and before Inductor's own attention patterns.
 HOOK = "joint_custom_pre_pass"
 
@@ -28,7 +30,9 @@ Allocator = Callable[[], torch.Tensor]
 class InductorPass(CustomGraphPass):
     """Runs the user's own passes and then ours; torch 2.11 takes only one at the hook."""
 
-    def __init__(self, ours: Callable[[Graph], None], identity: str, theirs: Any) -> None:
+    def __init__(
+        self, ours: Callable[[Graph], None], identity: str, theirs: Any, minds_breaks: bool = False
+    ) -> None:
         theirs = theirs if theirs is not None else getattr(torch._inductor.config, HOOK)
         listed = theirs if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
         # Of two mla_fx passes, the later one's options count.
@@ -39,6 +43,7 @@ class InductorPass(CustomGraphPass):
         ]
         self.ours = ours
         self.identity = identity
+        self.minds_breaks = minds_breaks  # it treats a graph that ends in a break differently
 
     def __call__(self, graph: Graph) -> None:
         for graph_pass in (*self.theirs, self.ours):
@@ -46,8 +51,10 @@ class InductorPass(CustomGraphPass):
 
     def uuid(self) -> Any:
         """Inductor's disk caches key on this. None turns them off, as a plain function does."""
+        compilation.attach_the_note()
+        broke = self.minds_breaks and compilation.ends_in_graph_break()
         others = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
-        return None if None in others else (source_hash(), self.identity, *others)
+        return None if None in others else (source_hash(), self.identity, broke, *others)
 
     def __eq__(self, other: object) -> bool:  # Dynamo recompiles where options differ
         return (
@@ -63,7 +70,7 @@ class InductorPass(CustomGraphPass):
 @functools.cache
 def source_hash() -> str:
     digest = hashlib.sha256()
-    for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")):
+    for path in sorted(pathlib.Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -114,71 +121,20 @@ def force_strides() -> Any:
     return inductor_prims.force_stride_order
 
 
-def ends_in_graph_break(module: GraphModule) -> bool:
-    reason: Any = getattr(module, "compile_subgraph_reason", None)
-    return reason is not None and reason.graph_break
-
-
-class Tracing:
-    """What Dynamo does from now on. It also sees breaks in frames that then yield no graph."""
-
-    def __init__(self) -> None:
-        self._frames = self._frames_so_far()
-        self._breaks = len(torch._dynamo.utils.graph_break_reasons)
-
-    @staticmethod
-    def _frames_so_far() -> int:
-        return torch._dynamo.utils.counters["frames"]["total"]
-
-    @property
-    def traced_anything(self) -> bool:
-        return self._frames_so_far() != self._frames
-
-    @property
-    def graph_breaks(self) -> list[str]:
-        """Each as `file:line: cause`."""
-        found = []
-        for reason in torch._dynamo.utils.graph_break_reasons[self._breaks :]:
-            frame = reason.user_stack[-1] if reason.user_stack else None
-            place = f"{frame.filename}:{frame.lineno}" if frame else "unknown:0"
-            found.append(f"{place}: {reason.reason.strip().splitlines()[0]}")
-        return list(dict.fromkeys(found))
-
-
 @contextlib.contextmanager
 def always_running_the_pass() -> Iterator[None]:
-    """A hit in the AOTAutograd cache would skip the pass, and so its report."""
+    """A hit in the AOTAutograd cache would skip the pass."""
     with torch._functorch.config.patch(
         enable_autograd_cache=False, enable_remote_autograd_cache=False
     ):
         yield
 
 
-@contextlib.contextmanager
-def room_to_recompile() -> Iterator[None]:
-    """Earlier compilations of the same code must not make Dynamo fall back to eager."""
-    with torch._dynamo.config.patch(
-        recompile_limit=torch._dynamo.config.accumulated_recompile_limit
-    ):
-        yield
-
-
-TRACING_ERRORS = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
-
-
-def is_about_data(dynamo_message: str) -> bool:
-    """Whether Dynamo stopped because the code reads a tensor's values."""
-    heading = dynamo_message.strip().split("\n")[0].lower()
-    return any(
-        sign in heading for sign in ("item()", "tolist", "data-dependent", "tensor_variable")
-    )
-
-
-def uncompiled(model: Any) -> Any:
-    """The model without its own compilation, whose backend would take the place of ours."""
-    if isinstance(model, torch._dynamo.OptimizedModule):
-        model = model._orig_mod
-    return model._call_impl if getattr(model, "_compiled_call_impl", None) else model
+def is_for_dynamo(error: Exception) -> bool:
+    """Whether a backend's exception is a signal to Dynamo, such as to trace again."""
+    exceptions = torch._dynamo.exc
+    is_dynamos = isinstance(error, exceptions.TorchDynamoException)
+    return is_dynamos and not isinstance(error, exceptions.ShortenTraceback)
 
 
 def keep_addresses(*tensors: torch.Tensor) -> None:

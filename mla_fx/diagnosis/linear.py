@@ -1,0 +1,34 @@
+"""Tells a refused MXFP4 product from one with another packed format, such as int4 or NVFP4."""
+
+import torch
+from torch.fx import Node
+
+from mla_fx.diagnosis.upstream import nearest, shape
+from mla_fx.patterns.facts import Facts, operation, value_of
+from mla_fx.patterns.indexing import Refusal
+from mla_fx.patterns.products import MATMULS
+from mla_fx.patterns.refusals import Declined, Training, Unrelated
+
+aten = torch.ops.aten
+
+_SHIFTS = (aten.__lshift__, aten.bitwise_left_shift)
+_MANTISSA_BITS = (7, 23)  # of bf16 and float32
+
+
+def diagnose(facts: Facts, site: Node, refusal: Refusal) -> Refusal | None:
+    unpacking = nearest(site.all_input_nodes, lambda node: operation(node) not in MATMULS)
+    if isinstance(refusal, Declined) or any(map(_decodes_e8m0, unpacking)):
+        return refusal
+    return None if isinstance(refusal, Training) else Unrelated(str(refusal))
+
+
+def _decodes_e8m0(node: Node) -> bool:
+    """Whether this makes powers of two, as only the scales of the MX formats are."""
+    kind = operation(node)
+    if kind in _SHIFTS:
+        return node.args[1] in _MANTISSA_BITS
+    if kind in (aten.index, aten.embedding, aten.index_select):
+        return shape(node.all_input_nodes[0]) in ([255], [256])
+    if kind is aten.pow:
+        return node.target is not aten.pow.Tensor_Scalar
+    return kind in (aten.exp2, aten.ldexp) or value_of(node).dtype == torch.float8_e8m0fnu
