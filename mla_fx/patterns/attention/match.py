@@ -94,7 +94,7 @@ def _match(space: Space, site: Node, ending: Node) -> Attention:
             return _assemble(space, outline, operands)
         except Refusal as error:
             refusal = error
-    raise refusal or Refusal(why_not_latent(space, outline))
+    raise refusal or why_not_latent(space, outline)
 
 
 def _assemble(space: Space, outline: Outline, operands: Operands) -> Attention:
@@ -113,11 +113,11 @@ def _assemble(space: Space, outline: Outline, operands: Operands) -> Attention:
         raise Refusal("a bias over keys that `.item()` sliced cannot follow them into their pool")
     if values.is_sliced and values.projection and values.projection.bias is not None:
         raise Refusal("the values' projection has a bias, and `.item()` may leave no keys")
-    if weights:
-        require_absorption_to_pay(space, operands, extent_of(tokens), extent_of(key))
     corrections = replace(_corrections(space, outline), value_bias=value_bias(outline, operands))
     inputs = nodes_read((operands.sides, scales, mask, corrections))
     lse = other_consumers(space, outline, operands, inputs)
+    if weights:  # late, so that a prompt does not hide what also stops a decode step
+        require_absorption_to_pay(space, operands, extent_of(tokens), extent_of(key))
     require_key_bias_to_cancel(outline, operands, returns_lse=bool(lse))
     return Attention(
         outline.output,
