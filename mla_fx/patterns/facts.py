@@ -1,14 +1,19 @@
 """What is known about a graph as a whole: which nodes are equal, and what holds of its sizes."""
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import (
+    ShapeEnv,
+    StrictMinMaxConstraint,
+    statically_known_true,
+)
 from torch.utils._sympy.functions import FloorDiv
 
 aten = torch.ops.aten
@@ -71,10 +76,10 @@ def reach(
     neighbours: Callable[[Node], Iterable[Node]],
     passes: Callable[[Node], bool],
 ) -> Iterator[Node]:
-    """Each node that is next to a start, or next to a reached node that `passes`."""
-    seen, pending = set(), list(starts)
+    """Each node that is next to a start, or next to a reached node that `passes`; nearest first."""
+    seen, pending = set(), deque(starts)
     while pending:
-        for node in neighbours(pending.pop()):
+        for node in neighbours(pending.popleft()):
             if node not in seen:
                 seen.add(node)
                 yield node
@@ -101,18 +106,22 @@ class Facts:
         self.may_guard = may_guard
         self.shape_env: ShapeEnv | None = None
         self._answers: dict[Callable[..., Any], Any] = {}
+        self._proofs: dict[sympy.Basic, bool] = {}
         self._hints: dict[sympy.Symbol, sympy.Integer] = {}
-        for number in self._symbolic_inputs():
-            self.shape_env = number.node.shape_env
-            if number.node.expr.is_Symbol and number.node.hint is not None:
-                self._hints[number.node.expr] = sympy.Integer(number.node.hint)
+        if (number := next(self._symbolic_inputs(), None)) is not None:
+            env: Any = number.shape_env
+            values = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+            self.shape_env = env
+            # Not floats, and not the ragged size of a nested tensor.
+            self._hints = {symbol: value for symbol, value in values.items() if value.is_Integer}
 
-    def _symbolic_inputs(self) -> Iterator[torch.SymInt]:
+    def _symbolic_inputs(self) -> Iterator[SymNode]:
         items = self.graph.find_nodes(op="call_function", target=aten._local_scalar_dense.default)
         for node in (*self.graph.find_nodes(op="placeholder"), *items):
             value = value_of(node)
-            numbers = value.shape if isinstance(value, torch.Tensor) else (value,)
-            yield from (number for number in numbers if isinstance(number, torch.SymInt))
+            for number in value.shape if isinstance(value, torch.Tensor) else (value,):
+                if isinstance(number, torch.SymInt) and isinstance(number.node, SymNode):
+                    yield number.node
 
     def remembered(self, question: Callable[["Facts"], Any]) -> Any:
         if question not in self._answers:
@@ -127,9 +136,55 @@ class Facts:
         return bool(expr.free_symbols - self._hints.keys())
 
     def proves(self, claim: sympy.Basic) -> bool:
+        """Whether a claim holds at all sizes but 0, where most claims are about no elements."""
         if not claim.free_symbols or self.shape_env is None:
             return claim == sympy.true
-        return statically_known_true(self.shape_env.create_symboolnode(claim))
+        if claim not in self._proofs:
+            self._proofs[claim] = statically_known_true(
+                self.shape_env.create_symboolnode(claim)
+            ) and all(map(self.proves, self._at_small_sizes(claim, 1)))
+        return self._proofs[claim]
+
+    def is_nonnegative(self, number: sympy.Expr) -> bool:
+        """At sizes of 0 too. sympy itself would call `size - 1 >= 0` true."""
+        return self.proves(sympy.expand(number) >= 0) and all(
+            map(self.is_nonnegative, self._at_small_sizes(number, 0))
+        )
+
+    def _at_small_sizes(self, expr: sympy.Basic, size: int) -> Iterator[sympy.Basic]:
+        """PyTorch traces as if sizes were at least 2. Dynamo guards that, and export does not."""
+        if self.may_guard or self.shape_env is None:
+            return
+        for symbol in expr.free_symbols & self._hints.keys():
+            if self.shape_env.var_to_range[symbol].lower == 2:
+                try:
+                    yield expr.xreplace({symbol: sympy.Integer(size)})
+                except ZeroDivisionError:
+                    continue  # the program itself cannot run at this size
+
+    def may_assume(self, claim: sympy.Basic) -> bool:
+        """Whether a guard on the claim would be checked, and cut no range that the user declared.
+
+        A size that is marked dynamic without a range may be bounded, but not at its present value.
+        """
+        return self.may_guard and not any(
+            has_range or self.hint(claim.xreplace({size: size + 1})) != sympy.true
+            for size, has_range in self._declared.items()
+            if size in claim.free_symbols
+        )
+
+    @functools.cached_property
+    def _declared(self) -> dict[sympy.Symbol, bool]:
+        """The sizes that the user marked dynamic, and whether with a range."""
+        found: dict[sympy.Symbol, bool] = {}
+        for tracked in getattr(self.shape_env, "tracked_fakes", None) or ():
+            constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+            for dim, constraint in enumerate(constraints):
+                if constraint is not None and not constraint.warn_only:
+                    has_range = isinstance(constraint, StrictMinMaxConstraint)
+                    for size in as_expr(tracked.fake.shape[dim]).free_symbols:
+                        found[size] = found.get(size, False) or has_range
+        return found
 
     def guard(self, claim: sympy.Basic) -> None:
         """Have Dynamo recompile when a claim that is true of this call stops holding."""

@@ -129,6 +129,8 @@ class Tracer:
         places = [position(self.space, index) for index in found.indices]
         if None in places or not all(self.space.holds(affine(p).offset >= 0) for p in places):
             return read
+        if any(step.is_negative for place in places for _, step in affine(place).steps):
+            return read  # a read only runs forwards
         source = Read(found.source, (*found.before, *places, *found.after))
         return self.origin(source) if self.space.in_bounds(source) else read
 

@@ -246,20 +246,28 @@ class Space:
             return False
         if self.facts.proves(claim):
             return True
-        if self.facts.may_guard and hinted == sympy.true:
+        if hinted == sympy.true and self.facts.may_assume(claim):
             self.guards.append(claim)
             return True
         return False
+
+    def may_be_zero(self, size: sympy.Expr) -> bool:
+        if self.facts.may_guard:
+            return not self.holds(size >= 1)
+        return not self.facts.is_nonnegative(size - 1)
 
     def width(self, size: sympy.Expr) -> int:
         """Specialise on a size, as kernels do on feature widths."""
         if size.is_number:
             return int(size)
-        if self.facts.is_data_dependent(size) or not self.facts.may_guard:
-            raise Refusal(f"the feature width {size} is not fixed; make that dimension static")
         fixed = {symbol: self.facts.hint(symbol) for symbol in size.free_symbols}
+        if self.facts.is_data_dependent(size) or not self.may_relate(fixed):
+            raise Refusal(f"the feature width {size} is not fixed; make that dimension static")
         self._widths = {symbol: n.xreplace(fixed) for symbol, n in self._widths.items()} | fixed
         raise _Refined
+
+    def may_relate(self, sizes: Mapping[sympy.Symbol, sympy.Expr]) -> bool:
+        return all(self.facts.may_assume(sympy.Eq(*pair)) for pair in sizes.items())
 
     def relate(self, sizes: Mapping[sympy.Symbol, sympy.Expr]) -> None:
         """Assume that some sizes keep following from another, as they do in this call."""

@@ -65,11 +65,12 @@ def _factors(node: Node) -> list[Node]:
     kind = operation(node)
     if kind in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
         return list(node.args[-2:])  # type: ignore[arg-type]
-    if kind is aten.sum and value_of(node).is_floating_point():
-        (product,) = node.all_input_nodes
+    if kind is aten.sum and is_tensor(node) and value_of(node).is_floating_point():
+        product = node.all_input_nodes[0]
         while operation(product) in (prims.convert_element_type, aten.permute, *RESHAPES):
             product = product.all_input_nodes[0]
-        return product.all_input_nodes if operation(product) is aten.mul else []
+        factors = product.all_input_nodes if operation(product) is aten.mul else []
+        return [factor for factor in factors if is_tensor(factor)]
     return []
 
 
@@ -244,6 +245,8 @@ def _before_gather(space: Space, read: Read, depth: Group) -> tuple[Read, Gather
     found = lookup(read)
     if found is None or len(found.indices) != 1 or {*found.indices[0].axes} & {*depth}:
         return read, None
+    if {*found.indices[0].axes} & {*axes_of(*found.before, *found.after)}:
+        return read, None  # `gather`, which chooses again for each row
     which = space.axis("gathered", space.shape(found.source)[len(found.before)])
     source = _before_widening(space, Read(found.source, (*found.before, which, *found.after)))
     return source, Gather(found.indices[0], axes_of(which))

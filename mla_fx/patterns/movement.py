@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.facts import arguments, is_tensor, operation, value_of
+from mla_fx.patterns.facts import Facts, arguments, is_tensor, operation, reach, value_of
 from mla_fx.patterns.indexing import ZERO, Axis, Read, Space, affine, flatten, last_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -22,7 +22,7 @@ Rule = Callable[[Space, Read, Keep], Read | None]
 RULES: dict[Any, Rule] = {}
 RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
 
-_TO_THE_END = 1 << 62
+TO_THE_END = 1 << 62
 _ARITHMETIC_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -152,8 +152,10 @@ def _repeat(space: Space, read: Read, keep: Keep) -> Read | None:
 
 def _position(space: Space, bound: Any, size: sympy.Expr, default: sympy.Expr) -> sympy.Expr | None:
     """A slice's bound as Python resolves it."""
-    if bound is None or (isinstance(bound, int) and bound >= _TO_THE_END):
+    if bound is None:
         return default
+    if isinstance(bound, int) and bound >= TO_THE_END:
+        return size
     bound = space.number(bound)
     if bound == 0 or (space.holds(bound >= 0) and space.holds(bound <= size)):
         return bound
@@ -204,7 +206,7 @@ def _split(space: Space, read: Read, keep: Keep) -> Read | None:
         return None
     dim = arguments(split)["dim"]
     start = sum(space.number(part.shape[dim]) for part in value_of(split)[:which])  # type: ignore[misc]
-    if space.facts.is_data_dependent(sympy.sympify(start)):
+    if any(map(space.facts.is_data_dependent, (sympy.sympify(start), space.shape(read.node)[dim]))):
         return None
     return _with(read, source_of(split), dim, start + read.index[dim])
 
@@ -234,6 +236,8 @@ def pieces(space: Space, node: Node) -> list[Piece]:
                 start = stop
         return found
     if kind is aten.constant_pad_nd:
+        if not given["pad"]:
+            return []
         left, _, *others = (space.number(amount) for amount in given["pad"])
         kept = space.shape(given["self"])[-1]
         return [] if any(others) else [Piece(-1, left, left + kept, given["self"], left)]
@@ -249,20 +253,16 @@ def pieces(space: Space, node: Node) -> list[Piece]:
     ]
 
 
-def _is_stored(node: Node) -> bool:
-    """Whether the node updates an input. Reading around it would cost the update in place."""
-    for user in node.users:
-        kind = operation(user)
-        if kind is aten.copy_:
-            return True
-        if kind in (aten.slice_scatter, aten.select_scatter, aten.copy) and _is_stored(user):
-            return True
-    return False
+def _stored(facts: Facts) -> set[Node]:
+    """The nodes that update an input. Reading around one would cost the update in place."""
+    updates = facts.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    writes = aten.slice_scatter, aten.select_scatter, aten.copy
+    return set(reach(updates, lambda node: node.all_input_nodes, lambda n: operation(n) in writes))
 
 
 @_rule(aten.cat, aten.slice_scatter, aten.constant_pad_nd)
 def _one_piece(space: Space, read: Read, keep: Keep) -> Read | None:
-    if _is_stored(read.node):
+    if read.node in space.facts.remembered(_stored):
         return None
     if (source := _strided_write(space, read)) is not None:
         return source
@@ -301,7 +301,7 @@ def _one_slab(space: Space, read: Read, keep: Keep) -> Read | None:
     given = arguments(read.node)
     dim = given["dim"] % len(read.index)
     written, index = space.number(given["index"]), read.index[dim]
-    if _is_stored(read.node) or not (written.is_number and written >= 0):
+    if read.node in space.facts.remembered(_stored) or not (written.is_number and written >= 0):
         return None
     slab = Read(given["src"], read.index[:dim] + read.index[dim + 1 :])
     if not index.is_number:  # a write to an empty slice puts the old slab back
@@ -331,7 +331,7 @@ def lookup(read: Read) -> Lookup | None:
         tensors = list(given[1])  # type: ignore[arg-type]
     elif kind is aten.embedding:
         tensors = [given[1]]
-    elif kind in (aten.index_select, aten.gather):
+    elif kind in (aten.index_select, aten.gather) and read.index:
         tensors = [None] * (given[1] % len(read.index)) + [given[2]]  # type: ignore[operator]
     else:
         return None

@@ -118,7 +118,7 @@ def _settle_sizes(space: Space, node: Node, size: sympy.Expr) -> None:
         if None not in related.values() and size.xreplace(related) == base * BLOCK:
             if not related:
                 return
-            if space.facts.may_guard:
+            if space.may_relate(related):
                 space.relate(related)
     for length in lengths:
         space.width(length)

@@ -12,16 +12,36 @@ from mla_fx.patterns.terms import Apply, Constant, Position, lift
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_WIDE = (torch.int32, torch.int64)  # narrower types may wrap
+WIDE = (torch.int32, torch.int64)  # narrower types may wrap
+_MODEST = 1 << 30
 _SHIFTS = (aten.__rshift__, aten.bitwise_right_shift)
 _MASKS = (aten.__and__, aten.bitwise_and)
 
 
 def position(space: Space, read: Read) -> sympy.Expr | None:
     """The affine expression that a read equals: `block` for `arange(K)[32 * block + i] // 32`."""
-    if read.dtype not in _WIDE or read.node not in space.facts.remembered(_from_aranges):
+    if read.dtype not in WIDE or read.node not in space.facts.remembered(_from_aranges):
         return None
     return _value(space, lift(space, read, depth=6))
+
+
+def fits(space: Space, value: sympy.Expr, dtype: torch.dtype) -> bool:
+    """Whether the type holds all values of an affine expression, at the sizes of this call."""
+    steps, offset = affine(value)
+    numbers = [offset, *(step * (axis.extent - 1) for axis, step in steps)]
+    hinted = [space.facts.hint(number) for number in numbers]
+    first, *spans = (n.xreplace(dict.fromkeys(n.free_symbols, sympy.S.One)) for n in hinted)
+    for argument in arguments_in(offset) if steps else ():
+        # Unlike a size, it may be huge in the next call, which should then be judged again.
+        space.holds(argument <= _MODEST)
+        space.holds(argument >= -_MODEST)
+    low, high = (first + sum(end(span, 0) for span in spans) for end in (min, max))
+    return bool(torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
+
+
+def arguments_in(number: sympy.Expr) -> list[sympy.Symbol]:
+    """The symbols that stand for a Python integer, and not for the size of an input."""
+    return sorted((symbol for symbol in number.free_symbols if not symbol.is_nonnegative), key=str)
 
 
 def _from_aranges(facts: Facts) -> set[Node]:
@@ -35,8 +55,12 @@ def _from_aranges(facts: Facts) -> set[Node]:
 def _value(space: Space, term: Any) -> sympy.Expr | None:
     if type(term) is int:
         return sympy.Integer(term)
-    if getattr(term, "dtype", None) not in _WIDE:
+    if getattr(term, "dtype", None) not in WIDE or (value := _unbounded(space, term)) is None:
         return None
+    return value if fits(space, value, term.dtype) else None
+
+
+def _unbounded(space: Space, term: Any) -> sympy.Expr | None:
     if isinstance(term, Position | Constant):
         return sympy.sympify(term.value)
     if not isinstance(term, Apply):

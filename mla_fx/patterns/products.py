@@ -111,7 +111,8 @@ class Contraction(NamedTuple):
 
 def reduced_dim(node: Node) -> int | None:
     """The one dimension that a reduction runs over; dimensions of size 1 aside."""
-    sizes = value_of(source_of(node)).shape
+    if not (sizes := value_of(source_of(node)).shape):
+        return None
     dims = arguments(node).get("dim")
     dims = [dims] if isinstance(dims, int) else dims or range(len(sizes))
     long = [dim % len(sizes) for dim in dims if not (type(sizes[dim]) is int and sizes[dim] == 1)]

@@ -15,11 +15,14 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
+from mla_fx.patterns.constants import real_tensors
 from mla_fx.patterns.facts import arguments, is_tensor, operation, value_of
 from mla_fx.patterns.indexing import Axis, Group, Read, Space, axes_of, substitute
 from mla_fx.patterns.movement import RULES, Keep, follow, operand
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 
 @dataclass(frozen=True)
@@ -126,9 +129,20 @@ def lift(space: Space, read: Read, depth: int = 12, keep: Keep = ()) -> Term:
             return Operand(visit(operand(read, arg), depth - 1), value_of(arg).ndim == 0)
 
         args = tuple(lifted(arg) for arg in node.args)
+        if operation(node) in COMPARISONS:
+            args = _as_compared(*args), _as_compared(*reversed(args))
         return Apply(node.target, args, tuple(node.kwargs.items()), read.dtype)
 
     return visit(read, depth)
+
+
+def _as_compared(arg: Any, other: Any) -> Any:
+    """A tensor without dimensions takes the other side's type, even if that is narrower."""
+    if isinstance(arg, Operand) and isinstance(other, Operand) and arg.is_scalar > other.is_scalar:
+        own, theirs = arg.term.dtype, other.term.dtype
+        if torch.can_cast(own, theirs) and torch.can_cast(theirs, own):
+            return Operand(cast(arg.term, theirs), True)
+    return arg
 
 
 def _generated(space: Space, read: Read) -> Constant | Position | None:
@@ -139,8 +153,9 @@ def _generated(space: Space, read: Read) -> Constant | Position | None:
     if kind in (aten.full, aten.scalar_tensor):
         value = arguments(node)["fill_value" if kind is aten.full else "s"]
         if not isinstance(value, Node):
-            return Constant(_rounded(value, read.dtype), read.dtype)
-        return None if read.dtype != torch.int64 else Position(space.number(value), read.dtype)
+            return Constant(rounded(value, read.dtype), read.dtype)
+        is_index = read.dtype == torch.int64 and isinstance(value_of(value), torch.SymInt)
+        return Position(space.number(value), read.dtype) if is_index else None
     tensor = space.facts.constant(node)
     if tensor is not None and all(index.is_number for index in read.index):
         with unset_fake_temporarily():
@@ -148,7 +163,7 @@ def _generated(space: Space, read: Read) -> Constant | Position | None:
     return None
 
 
-def _rounded(value: Any, dtype: torch.dtype) -> Any:
+def rounded(value: Any, dtype: torch.dtype) -> Any:
     """The number that a tensor of this type holds: -1e9 is minus infinity in fp16."""
     wide = torch.float64 if isinstance(value, float) else torch.int64
     with unset_fake_temporarily():
@@ -159,10 +174,29 @@ def constant_of(argument: Any) -> Any:
     """The value of a Python number or a constant term, casts applied; else None."""
     if isinstance(argument, Apply) and argument.operation is prims.convert_element_type:
         value = constant_of(argument.inputs[0])
-        return None if value is None else _rounded(value, argument.dtype)
+        return None if value is None else rounded(value, argument.dtype)
     if isinstance(argument, Constant):
         return argument.value
     return argument if isinstance(argument, bool | int | float) else None
+
+
+def folded(term: Term, known: Mapping[Term, Any]) -> Any:
+    """What eager PyTorch makes of a term whose leaves are constants or `known`; else None."""
+
+    def compute(term: Term, is_scalar: bool) -> torch.Tensor | None:
+        if (value := known.get(term, constant_of(term))) is not None:
+            return torch.tensor(value if is_scalar else [value], dtype=term.dtype, device="cpu")
+        if not isinstance(term, Apply) or any(isinstance(arg, Node) for arg in term.args):
+            return None
+        args = [compute(*arg) if isinstance(arg, Operand) else arg for arg in term.args]
+        if any(arg is None for arg in args):
+            return None
+        result = term.target(*args, **dict(term.kwargs)).to(term.dtype)
+        return result.reshape(() if is_scalar else (1,))
+
+    with real_tensors():
+        result = compute(term, True)
+        return None if result is None else result.item()
 
 
 def leaves(term: Term) -> Iterator[Read | Constant | Position]:

@@ -3,29 +3,34 @@
 The pass runs after Inductor's decompositions, so only ops that Inductor lowers may be emitted.
 """
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
     compute_unbacked_bindings,
     constrain_range,
     statically_known_true,
     sym_eq,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mla_fx import torch_internals
-from mla_fx.patterns.facts import SYMBOLIC, Facts, as_expr, frozen, value_of
+from mla_fx.patterns.facts import Facts, as_expr, frozen, value_of
 from mla_fx.patterns.indexing import (
     Axis,
     Group,
     Read,
+    Refusal,
     affine,
     axes_of,
     divide,
@@ -33,23 +38,17 @@ from mla_fx.patterns.indexing import (
     last_of,
     quotient,
 )
-from mla_fx.patterns.terms import Apply, Constant, Operand, Position, Term, axes_in
+from mla_fx.patterns.terms import Constant, Operand, Position, Term
+from mla_fx.rewrites.numbers import ARITHMETIC, Holder, holders
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 Layout = Sequence[Group]  # a tensor with one dimension for each group of axes
 
-_ARITHMETIC = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": operator.pow,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Max": torch.sym_max,
-    "Min": torch.sym_min,
-}
+_UNKNOWN_SIZE = (
+    "the fused code would need to know a size that data decides; bound it with torch._check, or "
+    "mask instead of slicing"
+)
 
 
 class Builder:
@@ -58,7 +57,21 @@ class Builder:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._made: dict[Hashable, Node] = {}
+        self._added: list[Node] = []
+        self._results: dict[StorageWeakRef, Node] = {}  # the memory that replaces the graph's own
         self._site: Node
+
+    @contextlib.contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """If the body raises, the graph and the builder forget what it added."""
+        count = len(self._added)
+        try:
+            yield
+        except BaseException:
+            while len(self._added) > count:
+                if not (node := self._added.pop())._erased:
+                    self.facts.graph.erase_node(node)
+            raise
 
     def move_to(self, site: Node) -> None:
         """New nodes go before `site`, on its device and with its source line."""
@@ -75,45 +88,62 @@ class Builder:
         args = torch.fx.map_arg(args, _as_the_graph_reads)
         key = target, frozen((args, kwargs))
         if key not in self._made or self._made[key]._erased:
-            values = torch.fx.map_arg((args, kwargs), value_of)
-            with self._example.fake_mode:
-                value = target(*values[0], **values[1])
-            with self.facts.graph.inserting_before(self._site):
-                node = self._made[key] = self.facts.graph.call_function(target, args, kwargs)
-            node.meta["val"] = value
-            if "stack_trace" in self._site.meta:
-                node.meta["stack_trace"] = self._site.meta["stack_trace"]
-            if isinstance(target, torch._ops.OpOverload):
-                node.meta["original_aten"] = target
+            self._made[key] = self._add(target, *args, **kwargs)
         return self._made[key]
 
-    def number(self, expr: sympy.Expr) -> Node | int:
+    def _add(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        value, bindings = self._trace(target, *torch.fx.map_arg((args, kwargs), value_of))
+        with self.facts.graph.inserting_before(self._site):
+            node = self.facts.graph.call_function(target, args, kwargs)
+        self._added.append(node)
+        node.meta["val"] = value
+        if bindings:
+            node.meta["unbacked_bindings"] = bindings
+        if "stack_trace" in self._site.meta:
+            node.meta["stack_trace"] = self._site.meta["stack_trace"]
+        if isinstance(target, torch._ops.OpOverload):
+            node.meta["original_aten"] = target
+        return node
+
+    def _trace(self, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """A call's fake value, and the symbol that it binds. Only `.item()` may make one."""
+        env = self._example.fake_mode.shape_env
+        pending = [] if env is None else env.pending_fresh_unbacked_symbols
+        others = pending[:]
+        pending.clear()
+        try:
+            # As in tracing: without the Python dispatcher, some ops fix a symbolic size.
+            with self._example.fake_mode, enable_python_dispatcher():
+                value = target(*args, **kwargs)
+            if pending and target is not aten._local_scalar_dense.default:
+                raise Refusal(_UNKNOWN_SIZE)
+            return value, compute_unbacked_bindings(env, value) if pending else None
+        except GuardOnDataDependentSymNode as error:
+            raise Refusal(_UNKNOWN_SIZE) from error
+        finally:
+            pending[:] = others
+
+    def number(self, expr: sympy.Expr) -> Node | int | float:
         if self.facts.shape_env is not None:
             expr = self.facts.shape_env.replace(expr)
         if expr.is_number:
-            return int(expr)
-        if expr in self._sizes:
-            holder, dim = self._sizes[expr]
+            return float(expr) if expr.is_Float else int(expr)
+        if expr in self._holders:
+            holder, dim = self._holders[expr]
             return holder if dim is None else self.call(aten.sym_size.int, holder, dim)
         whole, denominator = expr.as_numer_denom()
         if denominator != 1:
             return self.call(operator.floordiv, whole, denominator)
-        combine = _ARITHMETIC[type(expr).__name__]
+        if (combine := ARITHMETIC.get(type(expr).__name__)) is None:
+            raise Refusal(f"the fused code needs the size {expr}, which no node of the graph has")
+        if len(expr.args) == 1:
+            return self.call(combine, *expr.args)
         return functools.reduce(lambda a, b: self.call(combine, a, b), expr.args)
 
     @functools.cached_property
-    def _sizes(self) -> dict[sympy.Expr, tuple[Node, int | None]]:
-        """Where each symbol first shows: as a number, or as a dimension of a tensor."""
-        found: dict[sympy.Expr, tuple[Node, int | None]] = {}
-        for node in self.facts.graph.nodes:
-            value = value_of(node)
-            shape = getattr(value, "shape", ())
-            for dim, size in [(None, value), *enumerate(shape)]:
-                if isinstance(size, SYMBOLIC) and (
-                    node.op == "placeholder" or as_expr(size).is_Atom
-                ):
-                    found.setdefault(as_expr(size), (node, dim))
-        return found
+    def _holders(self) -> dict[sympy.Expr, Holder]:
+        added = set(self._added)  # a failure may yet erase these
+        return holders(node for node in self.facts.graph.nodes if node not in added)
 
     def inline(self, function: Callable[..., torch.Tensor], *args: Any) -> Node:
         """Add what a function of plain PyTorch computes."""
@@ -135,9 +165,6 @@ class Builder:
         """`count.item()`, for a count that is not negative."""
         node = self.call(aten._local_scalar_dense.default, count)
         constrain_range(value_of(node), min=0)
-        node.meta["unbacked_bindings"] = compute_unbacked_bindings(
-            self.facts.shape_env, value_of(node)
-        )
         return node
 
     def shape(self, node: Node) -> list[sympy.Expr]:
@@ -235,7 +262,8 @@ class Builder:
             rows, row, column = axis.extent, 0, 0
             all_read = sympy.expand(last_of(inner) + 1 - step) == 0
             spare = sympy.expand(sizes[dim] - offset - rows * step)
-            if not (all_read or self.facts.proves(spare >= 0)):
+            overlaps = not self.facts.proves(sympy.expand(step - last_of(inner)) >= 1)
+            if overlaps or not (all_read or self.facts.proves(spare >= 0)):
                 return self._unfold(node, dim, axis, step, offset, inner)
             node = self.narrow(node, dim, offset, rows * step)
         node = self.reshape(node, [*sizes[:dim], rows, step, *sizes[dim + 1 :]])
@@ -268,15 +296,13 @@ class Builder:
                 visit(arg.term, is_scalar or arg.is_scalar) if isinstance(arg, Operand) else arg
                 for arg in term.args
             )
-            return self.cast(self.call(term.target, *args, **dict(term.kwargs)), term.dtype)
+            node = self.cast(self.call(term.target, *args, **dict(term.kwargs)), term.dtype)
+            if value_of(node).ndim == len(groups):
+                return node
+            # Computed from scalars alone, it would count as one in type promotion.
+            return self.reshape(self.on_device(node), [1] * len(groups))
 
-        if isinstance(term, Apply) and not axes_in(term) and _only_scalars(term):
-            node = visit(term, True)
-        else:
-            node = visit(term, False)
-        node = self.on_device(node)
-        if value_of(node).ndim != len(layout):
-            node = self.reshape(node, [1] * len(layout))
+        node = self.on_device(visit(term, False))
         return self.expand(node, [extent_of(group) for group in layout]) if expand else node
 
     def position(self, value: sympy.Expr, layout: Layout) -> Node:
@@ -289,9 +315,20 @@ class Builder:
         return node
 
     def like(self, node: Node, original: Node) -> Node:
-        """`node` with the type and strides of `original`, on which later views may rely."""
+        """`node` as a result in the place of `original`: later views rely on its strides."""
         want = value_of(original)
-        node = self.cast(node, want.dtype)
+        return self.own(self._with_strides_of(self.cast(node, want.dtype), want))
+
+    def own(self, node: Node) -> Node:
+        """`node` at the start of memory that no other result shares, as a fresh tensor is."""
+        other = self._results.get(storage_of(node))
+        if as_expr(value_of(node).storage_offset()) != 0 or (other and not other._erased):
+            # Inductor would remove a clone, or a product with 1.
+            node = self._add(aten.neg.default, self._add(aten.neg.default, node))
+        self._results[storage_of(node)] = node
+        return node
+
+    def _with_strides_of(self, node: Node, want: Any) -> Node:
         pairs = zip(want.shape, value_of(node).stride(), want.stride(), strict=True)
         if all(statically_known_true((n == 1) | sym_eq(a, b)) for n, a, b in pairs):
             return node
@@ -308,8 +345,8 @@ def _as_the_graph_reads(node: Node) -> Node:
     return next((user for user in users if user.target is aten.lift_fresh_copy.default), node)
 
 
-def _only_scalars(term: Apply) -> bool:
-    return all(arg.is_scalar for arg in term.args if isinstance(arg, Operand))
+def storage_of(node: Node) -> StorageWeakRef:
+    return StorageWeakRef(value_of(node).untyped_storage())
 
 
 def can_view(tensor: torch.Tensor, sizes: Sequence[sympy.Expr], facts: Facts) -> bool:

@@ -12,7 +12,8 @@ import torch
 from torch.fx import Node
 
 from mla_fx.formats import CODE_TYPES
-from mla_fx.patterns.attention.conditions import Condition, Integer, conditions
+from mla_fx.patterns.attention.conditions import Condition, conditions
+from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.paging import Paging, paged, unsliced, window_of
 from mla_fx.patterns.facts import arguments, is_tensor, operation, reach, value_of
 from mla_fx.patterns.indexing import Axis, Group, Read, Refusal, Space, axes_of, position_in
@@ -23,6 +24,8 @@ from mla_fx.patterns.selections import zeroings
 from mla_fx.patterns.terms import Term, apply, axes_in, float32, is_pointwise, lift, map_leaves
 
 aten = torch.ops.aten
+
+_NEAREST_NODES = 400
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Cache:
     lengths: tuple[Integer, ...] = ()  # slices that cut the slots down to the keys
     projection: Projection | None = None
     packed: Dequantised | None = None  # `data` then holds MXFP4 codes
+    unpacked_type: torch.dtype | None = None  # the narrowest that the graph gives their values
 
     @property
     def columns(self) -> Group:
@@ -290,7 +294,8 @@ def stored_types(node: Node) -> set[torch.dtype]:
         unpacks = is_pointwise(node) or operation(node) in (*RULES, aten.index, aten.embedding)
         return node.all_input_nodes if unpacks else []
 
-    return {value_of(n).dtype for n in reach([node], inputs, lambda n: True) if is_tensor(n)}
+    sources = itertools.islice(reach([node], inputs, lambda n: True), _NEAREST_NODES)
+    return {value_of(source).dtype for source in sources if is_tensor(source)}
 
 
 def _mxfp4(space: Space, cache: Cache) -> Cache | None:
@@ -301,7 +306,7 @@ def _mxfp4(space: Space, cache: Cache) -> Cache | None:
         packed = dequantisation(space, cache.data.at({cache.feature: column}), column)
     except Refusal:
         return None  # the graph's own dequantisation then stays, and the report says so
-    return replace(cache, data=packed.codes, packed=packed)
+    return replace(cache, data=packed.codes, packed=packed, unpacked_type=cache.precision)
 
 
 _STEPS = (_cast, _zeroing, _widening, _paging, _projection, _mxfp4, _scale)

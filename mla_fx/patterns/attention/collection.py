@@ -25,6 +25,7 @@ class Collection:
     part: tuple[sympy.Expr, ...]  # an index over one iteration's part
     axes: tuple[tuple[Axis, sympy.Expr], ...]  # the first iteration's axes, in terms of `part`
     rest: Node | None  # what the writes leave in place
+    guards: tuple[sympy.Basic, ...]
 
 
 def find_collection(
@@ -76,9 +77,8 @@ def _collection(
         found.append(tuple(values))
     if len(set(found)) != 1:
         return None
-    return Collection(
-        node, dim, tuple(index), tuple(zip(outputs[0].axes, found[0], strict=True)), rest
-    )
+    places = tuple(zip(outputs[0].axes, found[0], strict=True))
+    return Collection(node, dim, tuple(index), places, rest, tuple(space.guards))
 
 
 def _written(space: Space, scatter: Node, dim: int) -> Window | bool:

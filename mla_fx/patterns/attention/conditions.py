@@ -1,66 +1,38 @@
 """Conditions on keys, in a normal form that shows lengths and causality."""
 
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.fx import Node
 
-from mla_fx.patterns.indexing import ZERO, Group, Space, axes_of
-from mla_fx.patterns.terms import Apply, Constant, Position, Term, apply, axes_in, cast, constant_of
+from mla_fx.patterns.attention.integers import Integer, as_sum
+from mla_fx.patterns.indexing import ZERO, Space, axes_of
+from mla_fx.patterns.positions import fits
+from mla_fx.patterns.terms import (
+    COMPARISONS,
+    Apply,
+    Constant,
+    Position,
+    Term,
+    apply,
+    axes_in,
+    constant_of,
+    folded,
+    term_at,
+)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_INDEX_TYPES = (torch.int32, torch.int64)
 # a OP b, as `sign * (a - b) + margin < 0`
 _ORDERINGS = {aten.lt: (1, 0), aten.le: (1, -1), aten.gt: (-1, 0), aten.ge: (-1, -1)}
-_TESTS = {
-    aten.eq: operator.eq,
-    aten.ne: operator.ne,
-    aten.lt: operator.lt,
-    aten.le: operator.le,
-    aten.gt: operator.gt,
-    aten.ge: operator.ge,
-}
-
-
-@dataclass(frozen=True)
-class Integer:
-    """An affine expression of axes and sizes, plus multiples of integer tensors."""
-
-    position: sympy.Expr = ZERO
-    tensors: tuple[tuple[Term, int], ...] = ()
-
-    def plus(self, other: "Integer", times: int = 1) -> "Integer":
-        counts = dict(self.tensors)
-        for term, count in other.tensors:
-            counts[term] = counts.get(term, 0) + times * count
-        position = sympy.expand(self.position + times * other.position)
-        return Integer(position, tuple((term, n) for term, n in counts.items() if n))
-
-    @property
-    def axes(self) -> Group:
-        return axes_in(Position(self.position, torch.int64), *(term for term, _ in self.tensors))
-
-    @property
-    def term(self) -> Term:
-        if self.position == 0 and [count for _, count in self.tensors] == [1]:
-            return self.tensors[0][0]
-        total: Term = Position(self.position, torch.int64)
-        for term, count in self.tensors:
-            multiple = apply(aten.mul.Tensor, torch.int64, cast(term, torch.int64), count)
-            total = apply(aten.add.Tensor, torch.int64, total, multiple)
-        return total
 
 
 class Limit(NamedTuple):
     """`key < bound` for an end, and `key >= bound` for a start."""
 
-    bound: Integer
+    bound: Integer  # its tensors are computed as the graph computes them, so they wrap alike
     is_end: bool
+    as_sum: Integer  # the bound if nothing wraps, which shows how it relates to others
 
 
 class Test(NamedTuple):
@@ -101,72 +73,57 @@ def conditions(space: Space, key: sympy.Expr, term: Term, wanted: bool) -> tuple
 
 def _decided_by(term: Apply) -> Test | None:
     """The boolean behind a test of a two-valued number, as in `ones.tril() == 0`."""
-    test: Callable[[Any], bool]
-    if term.operation is prims.convert_element_type:
-        test = bool
-    elif term.operation in _TESTS and (bound := constant_of(term.inputs[1])) is not None:
-        test = lambda value: _TESTS[term.operation](value, bound)  # noqa: E731
-    else:
+    if term.operation not in (prims.convert_element_type, *COMPARISONS):
         return None
-    subject = term.inputs[0]
-    if isinstance(subject, Apply) and subject.operation is aten.where:
-        choice, values = subject.inputs[0], [constant_of(x) for x in subject.inputs[1:]]
-    elif isinstance(subject, Apply) and subject.operation is prims.convert_element_type:
-        choice, values = subject.inputs[0], [1, 0]
-    else:
-        choice, values = subject, [1, 0]
-    if choice.dtype != torch.bool or None in values or test(values[0]) == test(values[1]):
+    choice = term.inputs[0]
+    if isinstance(choice, Apply) and choice.operation in (aten.where, prims.convert_element_type):
+        choice = choice.inputs[0]
+    if choice.dtype != torch.bool:
         return None
-    return Test(choice, test(values[0]))
+    # By running it, since the two values are compared in the tensor's type and not in Python's.
+    results = [folded(term, {choice: value}) for value in (True, False)]
+    return None if None in results or results[0] == results[1] else Test(choice, results[0])
 
 
 def _limit(space: Space, key: sympy.Expr, term: Apply, wanted: bool) -> Limit | None:
     if term.operation not in _ORDERINGS:
         return None
-    left, right = (integer(space, x) for x in term.inputs)
-    if left is None or right is None:
+    sums: list[Any] = [as_sum(space, side) for side in term.inputs]
+    if None in sums:
         return None
-    sign, margin = _ORDERINGS[term.operation]
-    negative = Integer(sympy.Integer(margin)).plus(left.plus(right, -1), sign)
-    if not wanted:
-        negative = Integer(sympy.Integer(-1)).plus(negative, -1)
-    end = Integer(key).plus(negative, -1)
-    start = Integer(key + 1).plus(negative)
-    for bound, is_end in ((end, True), (start, False)):
-        if not set(bound.axes) & set(axes_of(key)):
-            return Limit(bound, is_end)
+    if not isinstance(term.inputs[1], Term):  # a number is compared in the tensor's type
+        sums[1] = sums[1] if fits(space, sums[1].position, term.inputs[0].dtype) else None
+    sides: list[Any] = [n and _exactly(key, x, n) for x, n in zip(term.inputs, sums, strict=True)]
+    if None in sides:
+        return None
+
+    def bound(left: Integer, right: Integer, is_end: bool) -> Integer:
+        sign, margin = _ORDERINGS[term.operation]
+        negative = Integer(sympy.Integer(margin)).plus(left.plus(right, -1), sign)
+        if not wanted:
+            negative = Integer(sympy.Integer(-1)).plus(negative, -1)
+        return Integer(key).plus(negative, -1) if is_end else Integer(key + 1).plus(negative)
+
+    for is_end in (True, False):
+        if not set((exact := bound(sides[0], sides[1], is_end)).axes) & set(axes_of(key)):
+            return Limit(exact, is_end, bound(sums[0], sums[1], is_end))
     return None
 
 
-def integer(space: Space, value: Any) -> Integer | None:
-    """An argument of a pointwise op as an `Integer`, or None if it is not a wide integer."""
-    if isinstance(value, int | Node):
-        number = space.number(value)
-        return Integer(number) if number.is_integer else None
-    if getattr(value, "dtype", None) not in _INDEX_TYPES:
-        return None
-    if isinstance(value, Constant | Position):
-        return Integer(sympy.sympify(value.value))
-    return (isinstance(value, Apply) and _arithmetic(space, value)) or Integer(ZERO, ((value, 1),))
+def _exactly(key: sympy.Expr, side: Any, total: Integer) -> Integer | None:
+    """One side of a comparison, with what it computes from tensors left as it is written.
 
-
-def _arithmetic(space: Space, term: Apply) -> Integer | None:
-    kind = term.operation
-    if kind is prims.convert_element_type:
-        return integer(space, term.inputs[0])
-    if kind not in (aten.add, aten.sub, aten.mul, aten.neg) or term.kwargs:
+    `key + tensor` wraps within a row where the tensor says "no limit" by its largest value, so it
+    is no limit. The distance `tensor - key` is taken not to wrap within a row.
+    """
+    if not total.tensors:
+        return total
+    keys = set(axes_of(key))
+    if not keys & set(axes_in(side)):
+        return Integer.of(side)
+    if keys & set(total.plus(Integer(key)).axes):
         return None
-    first, second = (integer(space, x) for x in (*term.inputs, 0)[:2])
-    if first is None or second is None:
-        return None
-    if kind is aten.neg:
-        return Integer().plus(first, -1)
-    if kind is not aten.mul:
-        return first.plus(second, 1 if kind is aten.add else -1)
-    for scaled, times in ((first, second), (second, first)):
-        if not times.tensors and times.position.is_Integer:
-            return Integer().plus(scaled, int(times.position))
-    return None
+    return Integer.of(term_at(side, dict.fromkeys(keys, ZERO))).plus(Integer(key), -1)
 
 
 def as_term(key: sympy.Expr, found: tuple[Condition, ...]) -> Term:

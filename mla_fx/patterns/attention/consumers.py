@@ -1,7 +1,7 @@
 """A rewrite pays only if nothing else needs the scores, the weights or the expanded cache."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.fx import Node
@@ -9,8 +9,10 @@ from torch.fx import Node
 from mla_fx.patterns.attention.lse import LogSumExp, find_lse
 from mla_fx.patterns.attention.operands import Operands
 from mla_fx.patterns.attention.outline import Outline
-from mla_fx.patterns.facts import has_effect, operation, reach
+from mla_fx.patterns.attention.sites import LOGARITHMS
+from mla_fx.patterns.facts import Facts, has_effect, operation, reach
 from mla_fx.patterns.indexing import Read, Refusal, Space
+from mla_fx.patterns.products import MATMULS
 
 aten = torch.ops.aten
 
@@ -39,7 +41,12 @@ def other_consumers(
     lse: list[LogSumExp] = []
     if outline.softmax is not None:
         scores = [twin for p in outline.scores.products for twin in facts.equals(p.node)]
-        region = _short_of(scores, facts.equals(ending))
+
+        def may_matter(node: Node) -> bool:
+            """After the attention's end, only on the way to a log-sum-exp."""
+            return node < ending or operation(node) not in (*LOGARITHMS, *MATMULS)
+
+        region = list(_short_of(scores, facts.equals(ending), may_matter))
         if inputs & {*scores, *region}:
             raise Refusal(
                 "a mask or a scale is computed from the scores themselves, so they would be "
@@ -48,15 +55,15 @@ def other_consumers(
         lse = list(find_lse(space, outline.softmax, region))
         replaced = [*facts.equals(ending), *(found.output.node for found in lse)]
         # Of a chain such as lse / ln 2, only the nodes that something else reads are wanted.
-        lse = [found for found in lse if _is_used(_short_of([found.output.node], replaced))]
-        if _is_used(_short_of(scores, replaced)):
+        lse = [found for found in lse if _is_used(facts, [found.output.node], replaced)]
+        if _is_used(facts, scores, replaced):
             raise Refusal(
                 "the scores or the softmax's weights are also used elsewhere, so they would be "
                 "computed anyway; return only the output and its log-sum-exp (in transformers, "
                 "output_attentions=False)"
             )
     expansions = [cache.projection.product for cache in operands.caches if cache.projection]
-    if _is_used(_short_of(expansions, [*facts.equals(ending), *(x.output.node for x in lse)])):
+    if _is_used(facts, expansions, [*facts.equals(ending), *(x.output.node for x in lse)]):
         raise Refusal(
             "the expanded keys or values are also stored or used elsewhere, so absorbing would "
             "save nothing; cache the latent and not its expansion"
@@ -64,15 +71,28 @@ def other_consumers(
     return tuple(lse)
 
 
-def _short_of(starts: list[Node], ends: Iterable[Node]) -> list[Node]:
+def _short_of(
+    starts: list[Node], ends: Iterable[Node], passes: Callable[[Node], bool] = lambda node: True
+) -> Iterator[Node]:
     """What is computed from the starts' values by a way that avoids the ends."""
     stops = set(ends)
 
     def users(node: Node) -> list[Node]:
         return [u for u in node.users if u not in stops and operation(u) is not aten.sym_size]
 
-    return list(reach(starts, users, lambda node: True))
+    return reach(starts, users, passes)
 
 
-def _is_used(nodes: list[Node]) -> bool:
-    return any(has_effect(node) for node in nodes)
+def _is_used(facts: Facts, starts: list[Node], ends: list[Node]) -> bool:
+    """A live node after all the ends settles it, so the rest of the graph is not walked."""
+    live, last = facts.remembered(_live), max(ends)
+    return any(has_effect(n) or (n > last and n in live) for n in _short_of(starts, ends))
+
+
+def _live(facts: Facts) -> set[Node]:
+    """The nodes whose values, and not only their sizes, reach an output or an effect."""
+
+    def sources(node: Node) -> list[Node]:
+        return [] if operation(node) is aten.sym_size else node.all_input_nodes
+
+    return set(reach(filter(has_effect, facts.graph.nodes), sources, lambda node: True))

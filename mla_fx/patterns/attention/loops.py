@@ -13,12 +13,12 @@ import sympy
 from torch.fx import Node
 
 from mla_fx.patterns.attention.collection import Collection, find_collection
-from mla_fx.patterns.attention.conditions import Integer
+from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.match import Attention, Corrections, match_attention
 from mla_fx.patterns.attention.operands import Side
 from mla_fx.patterns.attention.paging import Window, unsliced, window_of
 from mla_fx.patterns.attention.sites import find_sites
-from mla_fx.patterns.facts import Facts
+from mla_fx.patterns.facts import Facts, reach
 from mla_fx.patterns.indexing import Axis, Read, Refusal, Space, affine, axes_of, extent_of
 from mla_fx.patterns.terms import Position, axes_in, leaves, term_at
 
@@ -41,13 +41,19 @@ def match_site(facts: Facts, site: Node) -> Attention | Loop:
     first = match_attention(facts, site)
     space = Space(facts, prefix="loop")
     sites, iterations, template = [site], [first], None
+    second, dependence = space.axis("request", 2), _Dependence(first)
     for sibling in _independent_repeats(facts, site):
         try:
             other = match_attention(facts, sibling)
-            pair = _merged(space, first, other, len(sites), space.axis("request", 2))
+            pair = _merged(space, first, other, len(sites), second)
         except (Refusal, _Different):
             break  # it gets its own turn, and its own report
-        if pair != (template := template or pair):
+        # Asked of the first pair, or each site of a loop that cannot merge would match all others.
+        if template is None and not _is_emittable(
+            facts, _with_queries(pair, [first, other], second), second
+        ):
+            break
+        if pair != (template := template or pair) or not dependence.admits(other):
             break
         sites.append(sibling)
         iterations.append(other)
@@ -55,22 +61,29 @@ def match_site(facts: Facts, site: Node) -> Attention | Loop:
         return first
     request = space.axis("request", len(sites))
     merged = _with_queries(_merged(space, first, iterations[1], 1, request), iterations, request)
-    if not _is_emittable(facts, merged, request):
-        return first
-    guards = tuple(dict.fromkeys(claim for match in iterations for claim in match.guards))
     outputs = zip(*(match.outputs for match in iterations), strict=True)
     windows = [_query_window(space, match) for match in iterations]
     collections = tuple(find_collection(facts, list(reads), windows) for reads in outputs)
+    assumed: list[Any] = [*iterations, *filter(None, collections)]
+    guards = tuple(dict.fromkeys(claim for part in assumed for claim in part.guards))
     merged = replace(merged, output=first.output, lse=first.lse, guards=guards)
     return Loop(merged, request, tuple(sites), tuple(iterations), collections)
 
 
+def _next_repeats(facts: Facts) -> dict[Node, Node | None]:
+    """For each site, the next one from the same call of the same line."""
+    found: dict[Node, Node | None] = {}
+    latest: dict[str | None, Node] = {}
+    for site in reversed(find_sites(facts)):
+        trace = site.meta.get("stack_trace")
+        found[site], latest[trace] = latest.get(trace), site
+    return found
+
+
 def _independent_repeats(facts: Facts, site: Node) -> Iterator[Node]:
-    """Later sites from the same call of the same line, up to one that needs an earlier one."""
-    trace, downstream, node = site.meta.get("stack_trace"), {site}, site.next
-    for repeat in find_sites(facts):
-        if not repeat > site or repeat.meta.get("stack_trace") != trace:
-            continue
+    """The repeats up to one that plainly needs an earlier one, as a model's next layer does."""
+    downstream, node, repeat = {site}, site.next, site
+    while (repeat := facts.remembered(_next_repeats)[repeat]) is not None:
         while node is not repeat:
             if not downstream.isdisjoint(node.all_input_nodes):
                 downstream.add(node)
@@ -79,6 +92,34 @@ def _independent_repeats(facts: Facts, site: Node) -> Iterator[Node]:
             return
         downstream.add(repeat)
         yield repeat
+
+
+class _Dependence:
+    """No query may need a result of the merged op: a log-sum-exp, or through an earlier merge."""
+
+    def __init__(self, first: Attention) -> None:
+        self._first = first
+        self._queries = self._queries_of(first)
+        self._results = [read.node for read in first.outputs]
+        self._downstream: set[Node] = set()
+
+    @staticmethod
+    def _queries_of(match: Attention) -> set[Node]:
+        return {side.query.data.node for side in match.operands.sides}
+
+    def admits(self, other: Attention) -> bool:
+        self._queries |= self._queries_of(other)
+        self._results += [read.node for read in other.outputs]
+        if self._queries == self._queries_of(self._first):
+            return True  # the usual loop, over the rows of one tensor
+        known = self._downstream
+
+        def users(node: Node) -> list[Node]:
+            return [user for user in node.users if user not in known]
+
+        known.update(self._results, list(reach(self._results, users, lambda node: True)))
+        self._results = []
+        return known.isdisjoint(self._queries)
 
 
 def _query_window(space: Space, match: Attention) -> Window | None:
@@ -96,7 +137,7 @@ def _comparable(space: Space, match: Attention) -> Attention:
 
     def side(old: Side | None) -> Side | None:
         if old is None or window is None:
-            return old and replace(old, query=replace(old.query, data=None))  # type: ignore[arg-type]
+            return old and replace(old, query=replace(old.query, data=old.query.data.dtype))  # type: ignore[arg-type]
         found = window_of(space, old.query.data)
         if found is None or found[0] != window or old.query.data.index[found[1]] != tokens[0]:
             raise _Different

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import sympy
 import torch
 
-from mla_fx.patterns.attention.conditions import Condition, Integer, Limit, as_term
+from mla_fx.patterns.attention.conditions import Condition, Limit, as_term
+from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.scores import Scores
 from mla_fx.patterns.indexing import Axis, Group, Space, affine, extent_of, last_of, position_in
 from mla_fx.patterns.terms import Constant, Term, apply, axes_in
@@ -49,17 +50,34 @@ def read_mask(space: Space, scores: Scores, key: sympy.Expr, tokens: Group, head
             aten.where.self, torch.float32, shown, bias or Constant(0.0, torch.float32), hidden
         )
     keys = Integer(last_of(key) + 1)
-    ends = [limit.bound for limit in limits if limit.is_end]
-    ends = [end for end in ends if not _at_most(space, keys, end)]
-    ends = [a for a in ends if not any(b != a and _at_most(space, b, a) for b in ends)]
-    starts = [limit.bound for limit in limits if not limit.is_end]
-    starts = [start for start in starts if not _at_most(space, start, Integer())]
-    keep = as_term(key, scores.kept) if scores.kept else None
-    if len(ends) == 1 and tokens:
-        length = ends[0].plus(Integer(extent_of(tokens) - 1 - position_in(tokens)))
-        if not set(length.axes) & set(tokens):
-            return Mask(length, (), tuple(starts), bias, keep, visible)
-    return Mask(None, tuple(ends), tuple(starts), bias, keep, visible)
+    ends = [end for end in limits if end.is_end and not _at_most(space, keys, end.bound)]
+    for end in list(ends):  # one at a time, or two spellings of one bound would remove each other
+        if any(other is not end and _implies(space, other, end, tokens) for other in ends):
+            ends.remove(end)
+    bounds = (limit.bound for limit in limits if not limit.is_end)
+    starts = tuple(start for start in bounds if not _at_most(space, start, Integer()))
+    kept = scores.kept + scores.swamped
+    keep = as_term(key, kept) if kept else None
+    if len(ends) == 1 and (length := _causal_length(ends[0], tokens)) is not None:
+        return Mask(length, (), starts, bias, keep, visible)
+    return Mask(None, tuple(end.bound for end in ends), starts, bias, keep, visible)
+
+
+def _causal_length(end: Limit, tokens: Group) -> Integer | None:
+    """This takes the graph's sum not to wrap from one token of a request to the next."""
+    length = end.as_sum.plus(Integer(extent_of(tokens) - 1 - position_in(tokens)))
+    if not tokens or set(length.axes) & set(tokens):
+        return None
+    if length.is_tensor or not length.tensors:
+        return length
+    return end.bound.at({axis: axis.extent - 1 for axis in tokens})
+
+
+def _implies(space: Space, tight: Limit, loose: Limit, tokens: Group) -> bool:
+    """Sums of tensors may wrap, so they are compared only where a causal mask is to be gained."""
+    if _causal_length(tight, tokens) is not None:
+        return _at_most(space, tight.as_sum, loose.as_sum)
+    return _at_most(space, tight.bound, loose.bound)
 
 
 def _at_most(space: Space, small: Integer, large: Integer) -> bool:
@@ -68,4 +86,4 @@ def _at_most(space: Space, small: Integer, large: Integer) -> bool:
     if gap.tensors or not all(step.is_number for _, step in steps):
         return False
     least += sum(step * (axis.extent - 1) for axis, step in steps if step < 0)
-    return space.facts.proves(sympy.expand(least) >= 0)
+    return space.facts.is_nonnegative(least)

@@ -7,10 +7,11 @@ import torch
 from torch.fx import Node
 
 from mla_fx.patterns.attention.biases import ValueBias, require_key_bias_to_cancel, value_bias
+from mla_fx.patterns.attention.cache import Cache
 from mla_fx.patterns.attention.conditions import Condition, Limit
 from mla_fx.patterns.attention.consumers import nodes_read, other_consumers
 from mla_fx.patterns.attention.cost import require_absorption_to_pay
-from mla_fx.patterns.attention.lse import LogSumExp
+from mla_fx.patterns.attention.lse import LogSumExp, over_a_finite_fill
 from mla_fx.patterns.attention.masks import Mask, read_mask, varying_axes
 from mla_fx.patterns.attention.operands import FLOATS, FP8, Operands, candidates, why_not_latent
 from mla_fx.patterns.attention.outline import Outline, Unnormalised, endings, read_outline
@@ -19,7 +20,7 @@ from mla_fx.patterns.attention.scales import Scales, place_factors
 from mla_fx.patterns.attention.sites import EXPONENTIALS
 from mla_fx.patterns.facts import Facts, operation
 from mla_fx.patterns.indexing import Axis, Group, Read, Refusal, Space, axes_of, extent_of
-from mla_fx.patterns.terms import Term, lift
+from mla_fx.patterns.terms import Term, axes_in, lift
 
 aten = torch.ops.aten
 
@@ -33,6 +34,7 @@ class Corrections:
     guards_sink: bool = False
     overflows_in: torch.dtype | None = None  # the softmax subtracts no maximum
     clears_nan: bool = False
+    sums_filled_rows: bool = False  # `exp(s - logsumexp(s))` is 1 where a huge fill is the highest
     value_bias: ValueBias | None = None
 
 
@@ -54,6 +56,8 @@ class Attention:
     # Where requests have different numbers of tokens: `tokens` then runs over all of them.
     token_window: Window | None = None
     has_fp16_mask: bool = False  # so its finite fills go no lower than -65,504
+    may_have_no_keys: bool = False  # not even hidden ones
+    zeroes_absent_keys: bool = False  # the result is then zero, and would not be by itself
 
     @property
     def rows(self) -> list[Group]:
@@ -88,6 +92,8 @@ def _match(space: Space, site: Node, ending: Node) -> Attention:
         raise Refusal(
             f"the result is {outline.output.dtype}; the kernels take bf16, fp16 and float32"
         )
+    if any(axis.extent == 0 for axis in (*outline.output.axes, *axes_of(outline.key))):
+        raise Refusal("there are no keys or no queries, so there is nothing to fuse")
     refusal = None
     for operands in candidates(space, outline):
         try:
@@ -98,6 +104,8 @@ def _match(space: Space, site: Node, ending: Node) -> Attention:
 
 
 def _assemble(space: Space, outline: Outline, operands: Operands) -> Attention:
+    if _needs_float32(operands):
+        operands = replace(operands, values=replace(operands.values, precision=torch.float32))
     key, values = axes_of(outline.key), operands.values
     _require_kernel_can_read(space, outline, operands)
     scales = place_factors(operands, outline.factor.partition(key)[1])
@@ -119,6 +127,13 @@ def _assemble(space: Space, outline: Outline, operands: Operands) -> Attention:
     if weights:  # late, so that a prompt does not hide what also stops a decode step
         require_absorption_to_pay(space, operands, extent_of(tokens), extent_of(key))
     require_key_bias_to_cancel(outline, operands, returns_lse=bool(lse))
+    may_have_no_keys = values.is_sliced or space.may_be_zero(extent_of(key))
+    if may_have_no_keys and outline.nan_without_keys and not outline.nan_if_empty:
+        raise Refusal("there may be no keys, and the sum over none then divides; guard that sum")
+    # A product over no keys at all is zero, though a row of hidden keys may be NaN.
+    is_zero = may_have_no_keys and not outline.nan_without_keys
+    nan_if_empty = outline.nan_if_empty and not (is_zero and mask == Mask())
+    changes_zero = nan_if_empty or corrections.sink or corrections.value_bias
     return Attention(
         outline.output,
         outline.feature,
@@ -129,13 +144,36 @@ def _assemble(space: Space, outline: Outline, operands: Operands) -> Attention:
         operands,
         scales,
         mask,
-        # A product over no keys at all is zero.
-        outline.nan_if_empty and not (values.is_sliced and mask == Mask()),
+        nan_if_empty,
         corrections,
-        lse,
+        tuple(over_a_finite_fill(found, outline.scores, may_have_no_keys) for found in lse),
         tuple(space.guards),
         has_fp16_mask=outline.masks_for_cudnn or operands.dtype == torch.float16,
+        may_have_no_keys=may_have_no_keys,
+        zeroes_absent_keys=is_zero and bool(changes_zero),
     )
+
+
+def pool_type(operands: Operands) -> torch.dtype:
+    """The type in which the op takes a floating cache. One that is stored otherwise is cast."""
+    dtype, *others = {cache.data.dtype for cache in operands.caches}
+    as_stored = not others and (dtype.itemsize == 1 or operands.dtype == torch.float32)
+    return dtype if as_stored else operands.dtype
+
+
+def _needs_float32(operands: Operands) -> bool:
+    """fp16 cannot hold all of MXFP4. And a cast would copy all of a pool that data slices."""
+    if operands.values.packed:
+        unpacked = {cache.unpacked_type for cache in operands.caches}
+        return operands.dtype == torch.float16 and unpacked != {torch.float16}
+    return operands.values.is_sliced and operands.values.data.dtype != pool_type(operands)
+
+
+def _casts_unused_pages(space: Space, operands: Operands, cache: Cache) -> bool:
+    if cache.packed or not cache.paging or cache.data.dtype == pool_type(operands):
+        return False
+    spare = extent_of((*cache.paging.page, *cache.slot)) - extent_of((*cache.batch, *cache.key))
+    return space.facts.hint(spare > 0) != sympy.false
 
 
 def _require_kernel_can_read(space: Space, outline: Outline, operands: Operands) -> None:
@@ -144,12 +182,16 @@ def _require_kernel_can_read(space: Space, outline: Outline, operands: Operands)
     if not (stored <= set(FLOATS) or is_fp8 or operands.values.packed):
         raise Refusal(f"the caches are stored as {', '.join(sorted(map(str, stored)))}")
     for cache in operands.caches:
-        if cache.is_rescaled and cache.data.dtype.itemsize > dtype.itemsize:
+        narrows = cache.data.dtype.itemsize > 1 and dtype not in (cache.data.dtype, torch.float32)
+        if cache.is_rescaled and narrows:
             raise Refusal("the cache is scaled before it is narrowed")
+        if _casts_unused_pages(space, operands, cache):
+            raise Refusal("the whole pool would be cast, where the graph casts what it gathers")
         if not set(cache.nonzero) <= set(outline.scores.visible):
             raise Refusal("the cache is zeroed by another mask than the one on the scores")
         rows = set(outline.output.axes) - set(cache.batch)
-        if any(isinstance(c, Limit) and rows & set(c.bound.axes) for c in cache.nonzero):
+        zeroing = (c.bound.term if isinstance(c, Limit) else c.term for c in cache.nonzero)
+        if rows & set(axes_in(*zeroing)):
             raise Refusal("the cache is zeroed differently for each query")
         if cache.packed and not set(cache.packed.scales.axes) <= set(cache.data.axes):
             raise Refusal("the MXFP4 scales are laid out differently from their codes")
@@ -180,5 +222,6 @@ def _corrections(space: Space, outline: Outline) -> Corrections:
         softmax.sink and lift(space, softmax.sink),
         outline.guards_sink,
         None if softmax.is_shifted else softmax.logits.dtype,
-        softmax.clears_nan,
+        outline.clears_nan,
+        softmax.subtracts_lse and outline.scores.offset is not None and not softmax.sink,
     )

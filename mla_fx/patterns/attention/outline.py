@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.attention.conditions import Condition, Integer, Limit, conditions
+from mla_fx.patterns.attention.conditions import Condition, Limit, conditions
 from mla_fx.patterns.attention.forms import Value, divide
+from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.scores import Product, ScoreReader, Scores
 from mla_fx.patterns.attention.sites import FUSED_ATTENTION
 from mla_fx.patterns.attention.softmax import Softmax
@@ -25,6 +26,7 @@ from mla_fx.patterns.terms import Apply, Term, axes_in, constant_of, lift
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _REARRANGEMENTS = (*RESHAPES, aten.permute, aten.clone, prims.convert_element_type)
+_HIGHEST_FILL = -1e6  # after any scale
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Outline:
     softmax: Softmax | None = None  # absent for a fused op
     guards_sink: bool = False  # a row without keys is zero even if its sink is minus infinity
     masks_for_cudnn: bool = False  # the offset is what PyTorch makes of a boolean mask there
+    clears_nan: bool = False  # a row of weights that would be NaN is zero
+    nan_without_keys: bool = False  # an empty product is zero, unless its sum then divides it
 
 
 class Unnormalised(Refusal):
@@ -201,8 +205,17 @@ class _WeightReader:
                 "weights are zeroed after the softmax by another mask than the one on the scores; "
                 "mask the scores only"
             )
+        if any(fill > _HIGHEST_FILL for fill in scores.fills if scores.visible):
+            raise Refusal("a finite fill is scaled until it may not hide; fill with minus infinity")
+        if self.cleared and self._of_zeros(lambda part: softmax.value(part).if_empty) != 0:
+            raise Refusal(
+                "weights are zeroed before a sum that may be NaN or zero divides them; divide first"
+            )
         without_sink = 0.0 if keys else total.if_empty
-        if_empty = self._if_only_the_sink() if softmax.sink and not keys else without_sink
+        has_sink = softmax.sink and not keys
+        if_empty = _product(self.parts, softmax.if_only_the_sink) if has_sink else without_sink
+        if (if_nan := _product(self.parts, softmax.if_nan)) != 0 and not math.isnan(if_nan):
+            raise Refusal("weights that are NaN are replaced by another number than zero")
         is_zero = if_empty == 0 and (without_sink == 0 or math.isnan(without_sink))
         if not is_zero and not (math.isnan(if_empty) and math.isnan(without_sink)):
             raise Refusal("a row without keys gets weights that are neither zero nor NaN")
@@ -212,14 +225,24 @@ class _WeightReader:
         self.space.width(features[0].extent)
         factor = factor * self.factor * Factor(weight)
         found = output, self.key, features[0], scores, values, factor, if_empty != 0, rows
-        return Outline(*found, softmax, guards_sink=bool(softmax.sink) and without_sink == 0)
+        return Outline(
+            *found,
+            softmax,
+            guards_sink=bool(softmax.sink) and without_sink == 0,
+            clears_nan=if_nan == 0,
+            nan_without_keys=self._of_zeros(softmax.if_no_keys) != 0,
+        )
 
-    def _if_only_the_sink(self) -> float:
-        total = 1.0
-        for part, exponent in self.parts:
-            value = self.softmax.if_only_the_sink(part)
-            total = total * value if exponent > 0 else divide(total, value)
-        return total
+    def _of_zeros(self, value: Callable[[Read], float]) -> float:
+        """What the softmax's parts after the product with the values make of a zero."""
+        return 0.0 * _product(self.parts[1:], value)
+
+
+def _product(parts: list[tuple[Read, int]], value: Callable[[Read], float]) -> float:
+    total = 1.0
+    for part, exponent in parts:
+        total = total * value(part) if exponent > 0 else divide(total, value(part))
+    return total
 
 
 def _fused(space: Space, site: Node, ending: Node) -> Outline:
@@ -249,7 +272,7 @@ def _fused(space: Space, site: Node, ending: Node) -> Outline:
     # FlashAttention's GPU op aligns the causal mask with the last key, the others with the first.
     from_the_end = operation(site) is aten._scaled_dot_product_flash_attention
     seen = token + 1 + (space.shape(given["key"])[-2] - tokens if from_the_end else 0)
-    visible = (Limit(Integer(seen), True),) if given["is_causal"] else ()
+    visible = (Limit(Integer(seen), True, Integer(seen)),) if given["is_causal"] else ()
     scores = Scores(
         (Product(query, shared(given["key"], inner), inner, scale, site),), visible=visible
     )

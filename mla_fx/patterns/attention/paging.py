@@ -7,10 +7,18 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.attention.conditions import Integer
+from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.facts import arguments, operation, value_of
 from mla_fx.patterns.indexing import Axis, Group, Read, Space, axes_of
-from mla_fx.patterns.movement import Keep, Lookup, follow, is_read_from_data, lookup, source_of
+from mla_fx.patterns.movement import (
+    TO_THE_END,
+    Keep,
+    Lookup,
+    follow,
+    is_read_from_data,
+    lookup,
+    source_of,
+)
 from mla_fx.patterns.terms import Apply, Position, Term, axes_in, leaves, lift, map_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -56,7 +64,7 @@ class Paged(NamedTuple):
 
 def from_items(space: Space, bound: Any, default: sympy.Expr) -> Integer | None:
     """A slice's bound in terms of the tensors that `.item()` read."""
-    if bound is None or (isinstance(bound, int) and bound >= 1 << 62):
+    if bound is None or (isinstance(bound, int) and bound >= TO_THE_END and default != 0):
         return Integer(default)
     rest, total = sympy.expand(space.number(bound)), Integer()
     for symbol in sorted(rest.free_symbols, key=str):

@@ -1,5 +1,6 @@
 """Reads the logits as dot products of queries and keys, scaled, shifted and masked."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,7 +15,17 @@ from mla_fx.patterns.indexing import Read, Refusal, Space, axes_of
 from mla_fx.patterns.movement import cast_source, follow, operand
 from mla_fx.patterns.products import Factor, contraction, factor_of, scalings
 from mla_fx.patterns.selections import Selection, selection, slice_fill
-from mla_fx.patterns.terms import Apply, Constant, Term, apply, cast, constant_of, float32, lift
+from mla_fx.patterns.terms import (
+    Apply,
+    Constant,
+    Term,
+    apply,
+    cast,
+    constant_of,
+    float32,
+    lift,
+    rounded,
+)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -41,6 +52,9 @@ class Scores:
     offset: Term | None = None  # float32
     kept: tuple[Condition, ...] = ()
     visible: tuple[Condition, ...] = ()
+    # Like `kept`, where the offset is so large that only a score of NaN or infinity would show.
+    swamped: tuple[Condition, ...] = ()
+    fills: tuple[float, ...] = ()  # the logits that the graph gives to keys that are not visible
 
 
 class ScoreReader:
@@ -78,7 +92,7 @@ class ScoreReader:
             scores = self._parse(read, depth - 1)
             if scores is not None and scores.offset is not None and read.dtype.itemsize < 4:
                 scores = replace(scores, offset=_overflowing(scores.offset, read.dtype))
-            self._read[read] = scores
+            self._read[read] = scores and _in_type(scores, read.dtype)
         return self._read[read]
 
     def _parse(self, read: Read, depth: int) -> Scores | None:
@@ -144,7 +158,8 @@ class ScoreReader:
         if a.kept or b.kept:
             raise Refusal("only a part of the scores is masked; add the parts first, then mask")
         offset = _total(a.offset, b.offset)
-        return Scores(a.products + b.products, offset, (), a.visible + b.visible)
+        visible, fills = a.visible + b.visible, a.fills + b.fills
+        return Scores(a.products + b.products, offset, visible=visible, fills=fills)
 
     def scaled(self, scores: Scores, factor: Factor) -> Scores:
         if factor == Factor():
@@ -153,38 +168,38 @@ class ScoreReader:
             scores = self._softened(scores)  # minus infinity may become plus infinity or NaN
         products = tuple(p._replace(factor=p.factor * factor) for p in scores.products)
         offset = scores.offset and apply(aten.mul.Tensor, F32, scores.offset, factor.term)
-        return replace(scores, products=products, offset=offset)
+        fills = tuple(fill * factor.constant for fill in scores.fills)
+        return replace(scores, products=products, offset=offset, fills=fills)
 
     def shifted(self, scores: Scores, bias: Term, times: Factor) -> Scores:
-        rest: Term | None
-        visible: tuple[Condition, ...]
-        if times.powers or not 0 < times.constant < math.inf:
-            rest, visible = float32(bias), ()
-        else:
-            rest, visible = self._unmasked(bias)
-        if rest is not None and times != Factor():
-            rest = apply(aten.mul.Tensor, F32, rest, times.term)
-        return replace(scores, offset=_total(scores.offset, rest), visible=scores.visible + visible)
+        keeps_order = not times.powers and 0 < times.constant < math.inf
+        added = self._unmasked(bias) if keeps_order else Scores((), float32(bias))
+        added = self.scaled(added, times)
+        return replace(
+            scores,
+            offset=_total(scores.offset, added.offset),
+            visible=scores.visible + added.visible,
+            fills=scores.fills + added.fills,
+        )
 
-    def _unmasked(self, bias: Term) -> tuple[Term | None, tuple[Condition, ...]]:
+    def _unmasked(self, bias: Term) -> Scores:
         """An additive mask as what it adds to the visible keys, and which those are."""
         if constant_of(bias) == 0:
-            return None, ()
+            return Scores(())
         if isinstance(bias, Apply) and bias.operation is aten.where:
             choice, *branches = bias.inputs
             for wanted, (kept, fill) in ((True, branches), (False, branches[::-1])):
                 visible = conditions(self.space, self.key, choice, wanted)
-                if self._hides(constant_of(fill), visible):
-                    rest, others = self._unmasked(cast(kept, bias.dtype))
-                    return rest, visible + others
+                if self._hides(level := constant_of(cast(fill, bias.dtype)), visible):
+                    return _hidden(self._unmasked(cast(kept, bias.dtype)), visible, level)
         if isinstance(bias, Apply) and bias.operation in (prims.convert_element_type, aten.add):
             parts = [x for x in bias.inputs if not isinstance(x, torch.dtype)]
             floats = all(isinstance(x, Term) and x.dtype.is_floating_point for x in parts)
-            if floats and not bias.kwargs:
-                split = [self._unmasked(part) for part in parts]
-                if all(rest is None for rest, _ in split):
-                    return None, tuple(c for _, visible in split for c in visible)
-        return float32(bias), ()
+            if floats and not bias.kwargs and bias.dtype.itemsize > 1:
+                total = functools.reduce(self._merged, map(self._unmasked, parts))
+                if total.offset is None:
+                    return _in_type(total, bias.dtype)
+        return Scores((), float32(bias))
 
     def _hides(self, fill: float | None, visible: tuple[Condition, ...]) -> bool:
         """A finite fill shows only in a row that it fills wholly, unless that is cleared later."""
@@ -219,7 +234,7 @@ class ScoreReader:
         """`scores if choice == wanted else fill`."""
         visible = conditions(self.space, self.key, choice, wanted)
         if self._hides(constant_of(fill), visible):
-            return replace(scores, visible=scores.visible + visible)
+            return _hidden(scores, visible, constant_of(fill))
         return self._overwritten(self._softened(scores), visible, fill)
 
     def _softened(self, scores: Scores) -> Scores:
@@ -233,8 +248,17 @@ class ScoreReader:
     def _overwritten(self, scores: Scores, kept: tuple[Condition, ...], fill: Term) -> Scores:
         before = scores.offset or Constant(0.0, F32)
         offset = apply(aten.where.self, F32, as_term(self.key, kept), before, float32(fill))
-        swamped = abs(constant_of(fill) or 0) >= _SWAMPS_ANY_SCORE
-        return replace(scores, offset=offset, kept=scores.kept + (() if swamped else kept))
+        if abs(constant_of(fill) or 0) >= _SWAMPS_ANY_SCORE:
+            return replace(scores, offset=offset, swamped=scores.swamped + kept)
+        return replace(scores, offset=offset, kept=scores.kept + kept)
+
+
+def _hidden(scores: Scores, visible: tuple[Condition, ...], fill: float) -> Scores:
+    return replace(scores, visible=scores.visible + visible, fills=(*scores.fills, fill))
+
+
+def _in_type(scores: Scores, dtype: torch.dtype) -> Scores:
+    return replace(scores, fills=tuple(rounded(fill, dtype) for fill in scores.fills))
 
 
 def _total(a: Term | None, b: Term | None) -> Term | None:

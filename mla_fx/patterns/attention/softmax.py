@@ -31,6 +31,7 @@ _OTHER_AXIS = (
 )
 _MASKED_INSIDE = "a mask is applied inside or after the softmax; mask the scores before it"
 _OTHER_SINK = "a further logit joins the softmax, but is not shifted and scaled like the others"
+_DEEPEST = 60
 _NEGLIGIBLE = 1e-6  # beside a sum of at least 1; float32 sums err by as much
 
 
@@ -65,9 +66,13 @@ class Softmax:
         self.sink: Read | None = None  # a further logit that has no value
         self.temperature: float | None = None
         self.is_shifted = True  # if not, the graph overflows on large logits
-        self.clears_nan = False
+        self.subtracts_lse = False  # in one piece, so that a huge logit rounds log(sum) away
+        self._tested_for_nan: list[Value] = []
+        self._depth = 0
         self._first_key = 0  # among the columns that a reduction runs over
-        self._sink_if_empty = -math.inf
+        # The odd row for which each value's `if_empty` is worked out.
+        self._logit_if_empty = self._sink_if_empty = -math.inf
+        self._has_keys = True
         self._values: dict[Read, Value | Flag] = {}
 
     def weight(self, weights: Value) -> float | None:
@@ -96,9 +101,22 @@ class Softmax:
         """A value in a row without keys whose sink is 0. `if_empty` is for minus infinity."""
         return self._variant(_sink_if_empty=0.0)._value(read).if_empty
 
+    def if_nan(self, read: Read) -> float:
+        """A value in a row with a logit of NaN, which makes the row's maximum NaN."""
+        tested = self._tested_for_nan
+        terms = [v for v in tested if v.logit and not (v.lse or v.joint_lse)]
+        peaks = [v for v in tested if not v.logit and not v.is_exponential]
+        if terms and (peaks or not all(v.peak or v.joint_peak for v in terms)):
+            raise Refusal("NaN is cleared key by key inside the softmax; clear the weights instead")
+        return self._variant(_logit_if_empty=math.nan, _sink_if_empty=0.0)._value(read).if_empty
+
+    def if_no_keys(self, read: Read) -> float:
+        """A value where the keys are not hidden but absent, so that any sum over them is 0."""
+        return self._variant(_has_keys=False, _sink_if_empty=0.0)._value(read).if_empty
+
     def _variant(self, **changes: Any) -> "Softmax":
         other = copy.copy(self)
-        vars(other).update(changes, _values={})
+        vars(other).update(changes, _values={}, _tested_for_nan=[])
         return other
 
     def _value(self, read: Read) -> Value:
@@ -122,13 +140,17 @@ class Softmax:
     def _evaluate(self, read: Read) -> Value | Flag:
         read = follow_casts(self.space, read)
         if read == self.base:
-            return Value(logit=1.0, if_empty=-math.inf)
+            return Value(logit=1.0, if_empty=self._logit_if_empty)
         if read == self.sink:
             return Value(sink=1.0, if_empty=self._sink_if_empty)
         if read not in self._values:
             rule = _RULES.get(operation(read.node))
-            if rule is not None:
-                self._values[read] = rule(self, read)
+            if rule is not None and self._depth < _DEEPEST:
+                self._depth += 1
+                try:
+                    self._values[read] = rule(self, read)
+                finally:
+                    self._depth -= 1
             elif (constant := constant_of(lift(self.space, read, depth=1))) is not None:
                 return number(constant)
             elif self.base is not None and read.node is self.base.node:
@@ -143,6 +165,7 @@ class Softmax:
             self.value(logits)
         except Refusal:
             self._values.clear()
+            self._tested_for_nan.clear()
             self.logits, self.base = logits, follow_casts(self.space, logits)
             self.sink = extra and follow_casts(self.space, extra)
             self.temperature, self.is_shifted = None, is_shifted
@@ -197,6 +220,7 @@ class Softmax:
         if not value.is_exponential or not near(value.logit, self.temperature):
             raise Refusal("the weights are not divided by their own sum")
         total = value.plus(Value(logit=-value.logit, lse=1.0))
+        total = total if self._has_keys else replace(total, if_empty=0.0)
         return _sum_with_sink(total, self._value(extra)) if extra else total
 
     def _exp(self, read: Read) -> Value:
@@ -230,6 +254,9 @@ class Softmax:
         times = sign * self._argument(read, read.node.kwargs.get("alpha", 1)).constant
         if_empty = a.if_empty + times * b.if_empty
         if not (a.is_exponential or b.is_exponential):
+            self.subtracts_lse |= any(
+                x.logit and y.variables == {"lse"} for x, y in ((a, b), (b, a))
+            )
             return replace(a.plus(b, times), if_empty=if_empty)
         for total, other in ((a, b), (b, a)) if times == 1 else ():
             if other.sink and other.is_exponential:
@@ -310,7 +337,7 @@ class Softmax:
 
     def _is_nan(self, read: Read) -> Flag:
         value = self._argument(read, read.node.args[0])
-        self.clears_nan |= value.is_exponential
+        self._tested_for_nan.append(value)
         return Flag(False, True, math.isnan(value.if_empty))
 
     def _is_infinite(self, read: Read) -> Flag:
@@ -333,7 +360,7 @@ class Softmax:
         flag = self._evaluate(inner)
         if extra or not isinstance(flag, Flag) or not (flag.at_peak or flag.is_uniform):
             raise Refusal("the weights depend on a test over the keys, which is not a softmax")
-        return replace(flag, is_uniform=True)
+        return replace(flag, is_uniform=True, if_empty=flag.if_empty and self._has_keys)
 
 
 def _maximum_with_sink(peak: Value, sink: Value) -> Value:

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 
 from mla_fx.patterns.attention.cache import Cache
-from mla_fx.patterns.attention.conditions import Integer
-from mla_fx.patterns.attention.match import Attention
+from mla_fx.patterns.attention.integers import Integer
+from mla_fx.patterns.attention.match import Attention, pool_type
 from mla_fx.patterns.attention.paging import Paging, Window
 from mla_fx.patterns.facts import value_of
 from mla_fx.patterns.indexing import Group, Read
@@ -22,15 +22,11 @@ def cache_arguments(b: Builder, match: Attention) -> dict[str, Any]:
     operands, scales = match.operands, match.scales
     latent = operands.values
     slots = (latent.paging.page, latent.slot) if latent.paging else (match.batch, latent.key)
-    stored = {cache.data.dtype for cache in operands.caches}
-    dtype = next(iter(stored))
-    if len(stored) > 1 or (dtype.itemsize > 1 and operands.dtype != torch.float32):
-        dtype = operands.dtype
 
     def pool_and_scale(cache: Cache, factor: Factor) -> tuple[Node, Node | None]:
         pool = b.arrange(cache.data, [*slots, cache.columns], expand=True)
         if cache.packed is None:
-            return b.cast(pool, dtype), _cache_scale(b, factor, slots)
+            return b.cast(pool, pool_type(operands)), _cache_scale(b, factor, slots)
         if cache.data.dtype != torch.uint8:
             pool = b.call(aten.view.dtype, pool, torch.uint8)
         return pool, b.arrange(cache.packed.scales, [*slots, cache.packed.scale_axes], expand=True)

@@ -19,6 +19,9 @@ def distribute(
     """`results` holds the output and each log-sum-exp, over the first iteration's axes."""
     replacements = {}
     for n, (result, collection) in enumerate(zip(results, loop.collections, strict=True)):
+        # First, so that this one keeps the op's own memory.
+        if collection and (whole := _collected(b, loop, result, collection, qo_indptr)):
+            replacements[collection.node] = whole
         for i, match in enumerate(loop.iterations):
             original = match.outputs[n]
             if qo_indptr is None:
@@ -26,8 +29,6 @@ def distribute(
             else:
                 part = _rows_of(b, result, qo_indptr, i, original)
             replacements[original.node] = in_place_of(b, part, original)
-        if collection and (whole := _collected(b, loop, result, collection, qo_indptr)):
-            replacements[collection.node] = whole
     return replacements
 
 
@@ -63,4 +64,4 @@ def _collected(
     # The number of rows is data, so the host must read it; once, not four times a request.
     count = b.read_size(b.call(aten.sub.Tensor, last, first))
     rows = b.call(aten.add.Tensor, b.arange(count), first)
-    return b.call(aten._unsafe_index.Tensor, whole, [None] * dim + [rows])
+    return b.own(b.call(aten._unsafe_index.Tensor, whole, [None] * dim + [rows]))

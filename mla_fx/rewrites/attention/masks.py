@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.attention.conditions import Integer
+from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.match import Attention
 from mla_fx.patterns.indexing import extent_of
 from mla_fx.patterns.terms import Term, axes_in
@@ -19,6 +19,8 @@ aten = torch.ops.aten
 # A key whose bias lies this far below its row's highest has weight 0, whatever its score. Masks
 # for fp16 cannot go below -65,504, and neither can its scores differ by much more.
 _HIDING_GAP, _FP16_HIDING_GAP = 1e8, 6e4
+_ALL = (1 << 31) - 1  # keys
+_HUGE = 2.0**29  # float32 then has no room for the logarithm of any number of keys
 
 
 def mask_arguments(b: Builder, match: Attention) -> dict[str, Any]:
@@ -97,6 +99,27 @@ def _over_slots(b: Builder, match: Attention, values: Node, fill: Any) -> Node:
     return values if spare == 0 else b.call(aten.constant_pad_nd.default, values, [0, spare], fill)
 
 
+def _not_empty(b: Builder, match: Attention, values: Node, fill: Any) -> Node:
+    """With a further key, where there may be none to take a maximum of."""
+    if not match.may_have_no_keys:
+        return values
+    return b.call(aten.constant_pad_nd.default, values, [0, 1], fill)
+
+
+def _highest(b: Builder, match: Attention, bias: Node) -> Node:
+    return b.call(aten.amax.default, _not_empty(b, match, bias, -torch.inf), [3], True)
+
+
+def filled_keys(b: Builder, match: Attention, bias: Node) -> Node:
+    """`[tokens, heads or 1, 1]`: how many keys share a huge highest bias; 1 in other rows."""
+    highest = _highest(b, match, bias)
+    count = b.call(aten.sum.dim_IntList, b.call(aten.eq.Tensor, bias, highest), [3], True)
+    is_huge = b.call(aten.gt.Scalar, b.call(aten.abs.default, highest), _HUGE)
+    count = b.where(is_huge, b.cast(count, torch.float32), 1.0)
+    requests, tokens, heads = extent_of(match.batch), extent_of(match.tokens), b.shape(count)[2]
+    return b.reshape(b.expand(count, [requests, tokens, heads, 1]), [requests * tokens, heads, 1])
+
+
 def _bias(b: Builder, match: Attention, term: Term) -> tuple[Node, Node, Node]:
     """The bias with its hidden keys at minus infinity, and each token's range of visible keys.
 
@@ -106,14 +129,15 @@ def _bias(b: Builder, match: Attention, term: Term) -> tuple[Node, Node, Node]:
     bias, keys = _over_keys(b, match, term), extent_of(match.key)
     if match.mask.visible is None:
         gap = _FP16_HIDING_GAP if match.has_fp16_mask else _HIDING_GAP
-        highest = b.call(aten.amax.default, bias, [3], True)
+        highest = _highest(b, match, bias)
         below = b.call(aten.lt.Scalar, b.call(aten.sub.Tensor, bias, highest), -gap)
         bias = b.where(below, -torch.inf, bias)
     hidden = b.call(aten.eq.Scalar, bias, -torch.inf)
     position = b.arange(keys)  # in int32, Inductor's GPU code would mix types at a dynamic length
     past_the_end = b.full([1], keys, torch.int64)
-    first = b.call(aten.amin.default, b.where(hidden, past_the_end, position), [2, 3])
-    last = b.call(aten.amax.default, b.where(hidden, -1, position), [2, 3])
+    firsts, lasts = b.where(hidden, past_the_end, position), b.where(hidden, -1, position)
+    first = b.call(aten.amin.default, _not_empty(b, match, firsts, _ALL), [2, 3])
+    last = b.call(aten.amax.default, _not_empty(b, match, lasts, -1), [2, 3])
     ends = b.call(aten.add.Tensor, last, 1)
     return (
         _over_slots(b, match, bias, -torch.inf),
