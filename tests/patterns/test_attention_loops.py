@@ -92,6 +92,15 @@ def test_pages_with_a_partly_filled_last_one():
     assert not merged(f, torch.randn(B, H, D), torch.randn(12, 8, D), *tables).ops["index"]
 
 
+def test_the_unused_rest_of_a_page_list_may_hold_anything():
+    def f(q, pool, indices, indptr):
+        lists = (indices[indptr[i].item() : indptr[i + 1].item()] for i in range(B))
+        return torch.stack([attend(q[i], pool.index_select(0, x)) for i, x in enumerate(lists)])
+
+    indices, indptr = torch.tensor([99, 4, 2, 7, 0, 5, -1]), torch.tensor([1, 3, 4, 6])
+    merged(f, torch.randn(B, H, D), torch.randn(9, D), indices, indptr)
+
+
 def ragged_parts(q, kv, qo_indptr, kv_indptr, causal):
     for i in range(B):
         start, stop = qo_indptr[i].item(), qo_indptr[i + 1].item()

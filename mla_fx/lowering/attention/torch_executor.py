@@ -61,6 +61,9 @@ def reject_pages_out_of_range(call: AttentionCall) -> None:
     if table is None or not call.torch_indexing:
         return
     bad = (table < -pages) | (table >= pages)
+    if call.kv_indptr is not None and call.kv_stops is not None and _may_hold(bad):
+        entry = torch.arange(len(table), device=table.device)[:, None]
+        bad &= ((entry >= call.kv_indptr[: call.requests]) & (entry < call.kv_stops)).any(1)
     if table.device.type != "cpu":
         torch._assert_async(~bad.any(), "a page number is out of range")
     elif bad.any():
