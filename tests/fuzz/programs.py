@@ -9,6 +9,9 @@ import random
 import torch
 import torch.nn.functional as F
 
+from tests.fuzz.cases import Case
+from tests.patterns.latent import TOLERANCE
+
 NEG = float("-inf")
 MUTATIONS = (
     "softmax axis",
@@ -56,7 +59,6 @@ CHOICES = {
     "mix": ("einsum", "matmul", "bmm", "transposed", "sum"),
     "lse": (None, None, None, "e", "2"),
     "result": ("as it is", "token-major", "flat"),
-    "dynamic": (None, None, None, True),
 }
 
 
@@ -90,7 +92,6 @@ class Program:
         return f"Program{parts}"
 
     def inputs(self):
-        torch.manual_seed(self.seed)
         (b, h, t, length), dtype = self.sizes, self.choice["dtype"]
         width = self.latent + self.rope
         head = 8 + self.rope if self.choice["absorb"] else width
@@ -319,3 +320,23 @@ class Program:
         if self.choice["result"] != "as it is":
             out = out.transpose(1, 2).contiguous()
         return out.view(b * t, -1) if self.choice["result"] == "flat" else out, *extras
+
+
+class Spelling(Case):
+    rewrites = 1
+
+    def write(self):
+        self.program = Program(self.random.getrandbits(32), mutated=not self.rewrites)
+        self.tolerance = TOLERANCE[self.program.choice["dtype"]]
+        return [repr(self.program)]
+
+    def inputs(self, sizes):
+        return self.program.inputs()
+
+    def function(self):
+        program, names = self.program, list(self.program.inputs())
+        return lambda *tensors: program({name: tensors[n] for n, name in enumerate(names)})
+
+
+class Mutation(Spelling):
+    rewrites = None

@@ -1,16 +1,32 @@
+import pathlib
+import subprocess
+import sys
+
 import pytest
 
-from tests.fuzz.campaign import check
-from tests.fuzz.programs import Program
+from tests.fuzz.campaign import KINDS, judge
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
+# Seeds that are only traced, for each kind; and one of each other way, for kinds as they fall.
+COUNTS = {"Bounds": 8, "OddRows": 8, "Spelling": 8, "Mutation": 8}
+COUNTS |= {"Linear": 4, "Magnitudes": 4, "Results": 4, "Ragged": 2}
+CASES = [([name], seed) for name, count in COUNTS.items() for seed in range(21, 21 + count)]
+CASES += [(list(COUNTS), seed) for seed in (0, 3, 7, 10, 13, 17, 20)]
 
-@pytest.mark.parametrize("seed", range(0, 48, 2))
-def test_an_equivalent_spelling_is_rewritten(seed):
-    assert len(check(Program(seed, mutated=False)).rewrites) == 1
+
+@pytest.mark.parametrize(
+    ("names", "seed"), CASES, ids=[f"{n[0] if len(n) == 1 else 'any'}-{s}" for n, s in CASES]
+)
+def test_a_program_agrees_with_eager(names, seed):
+    verdict = judge(seed, [KINDS[name] for name in names])
+    assert verdict.fault is None, "\n".join(verdict.fault)
 
 
-@pytest.mark.parametrize("seed", range(1, 48, 2))
-def test_a_mutation_keeps_its_answer(seed):
-    check(Program(seed, mutated=True))
+def test_graphs_without_attention_pass_through():
+    """In a process of its own, since importing PyTorch's samples freezes its global flags."""
+    pytest.importorskip("expecttest")
+    command = [sys.executable, "-m", "tests.fuzz.campaign", "0", "24", "--kinds", "Operator"]
+    root = pathlib.Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0 and "all: 24 programs" in done.stdout, done.stdout + done.stderr
