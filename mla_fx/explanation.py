@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -34,6 +35,7 @@ _OVER_THE_LIMIT = (
     "later calls run eagerly and unfused, whatever this report lists for them; remove the graph "
     "breaks that have each layer compiled apart, or raise torch._dynamo.config.recompile_limit"
 )
+_HERE = re.escape(__file__) + r":\d+"
 _IF_A_BREAK = "; if a graph break"  # how the matchers begin that advice
 
 
@@ -50,7 +52,7 @@ def explain(model: Callable[..., Any], **keywords: Any) -> Callable[..., Report]
     if keywords.keys() & {"mode", "options"}:  # torch.compile takes one of the two
         inherited = {name: inherited[name] for name in inherited.keys() - {"mode", "options"}}
     keywords = inherited | keywords
-    whole = bool(keywords.get("fullgraph"))
+    whole, definition = bool(keywords.get("fullgraph")), _definition(plain)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         """Dynamo traces the model from here even if it has skipped the model's own frame."""
@@ -58,26 +60,26 @@ def explain(model: Callable[..., Any], **keywords: Any) -> Callable[..., Report]
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
-        trial = frames.Trial(backend := _reporting_to(report))
+        trial = frames.Trial(_reporting_to(report), keywords)
         try:
-            with _one_at_a_time, trial.running():
-                torch.compile(call, backend=backend, **keywords)(*args, **kwargs)
+            with _one_at_a_time:
+                trial.run(call, *args, **kwargs)
         except frames.TRACING_ERRORS as error:
             if not frames.is_about_data(str(error)):
                 raise
             cause = str(error).strip().splitlines()[0].split(" (")[0].split(". ")[-1]
-            report.misses.append(Miss("graph", _about_data(cause, whole), _definition(plain)))
+            report.misses.append(Miss("graph", _about_data(cause, whole), definition))
             return report
-        report.graph_breaks = trial.graph_breaks
+        report.graph_breaks = [re.sub(_HERE, lambda _: definition, b) for b in trial.graph_breaks]
         if not report.graph_breaks:
             report.misses = [
                 replace(miss, reason=miss.reason.partition(_IF_A_BREAK)[0])
                 for miss in report.misses
             ]
         if not report.graphs:
-            reason = _NO_GRAPH + _OR_UNTRACEABLE * bool(report.graph_breaks)
-            report.misses.append(Miss("graph", reason, _definition(plain)))
-        report.misses += _left_by_dynamo(trial)
+            reason = _NO_GRAPH + _OR_UNTRACEABLE * (not whole)
+            report.misses.append(Miss("graph", reason, definition))
+        report.misses += _left_by_dynamo(trial, report.graph_breaks)
         return report
 
     return run
@@ -87,8 +89,8 @@ def _about_data(cause: str, fullgraph: bool) -> str:
     return _BROKEN_ON_DATA.format(cause) + _OR_SLICED * (not fullgraph) + _BRANCHES
 
 
-def _left_by_dynamo(trial: frames.Trial) -> Iterator[Miss]:
-    for place, cause in (graph_break.split(": ", 1) for graph_break in trial.graph_breaks):
+def _left_by_dynamo(trial: frames.Trial, graph_breaks: list[str]) -> Iterator[Miss]:
+    for place, cause in (graph_break.split(": ", 1) for graph_break in graph_breaks):
         if frames.is_about_data(cause):
             yield Miss("graph", _about_data(cause, fullgraph=False), place)
     for code in trial.over_the_limit:

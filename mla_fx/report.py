@@ -12,7 +12,7 @@ from torch.fx import Node
 NOWHERE = "unknown:0"
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_PYTORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def _entry(heading: str, count: int, source: str, *paragraphs: str) -> list[str]
 
 
 def source_line(node: Node) -> str:
-    """The innermost `file:line` of a node's stack that is neither PyTorch's nor ours."""
+    """The innermost `file:line` of a node's stack that is not ours, nor PyTorch's if possible."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
+    outside = [frame for frame in frames if not frame[0].startswith(_PYTORCH)]
     return ":".join((outside or frames)[-1]) if frames else NOWHERE

@@ -159,7 +159,7 @@ ROUTERS = {
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", ROUTERS)
 def test_a_router_is_no_attention(name, training):
-    assert not misses(ROUTERS[name], (2, 5, 16), (6, 16), (6, 16, 8), training=training)
+    assert not misses(ROUTERS[name], (1, 2, 16), (6, 16), (6, 16, 8), training=training)
 
 
 def test_flex_attention_is_called_opaque():

@@ -192,3 +192,28 @@ def test_a_compiled_model_brings_its_options():
     compiled = torch.compile(torch.nn.ReLU(), backend="mla_fx", options=strict)
     with pytest.raises(Exception, match="nothing was rewritten"):
         mla_fx.explain(compiled)(torch.ones(2))
+
+
+def test_a_compiled_function_inside_is_explained_and_left_alone():
+    model = Attention()
+    model.forward = torch.compile(lambda q, kv: block(q, kv, Layer(2)), backend="mla_fx")
+    model(*inputs())
+    before = graphs_compiled()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert len(mla_fx.explain(model)(*inputs(3)).rewrites) == 1
+        model(*inputs())
+        with pytest.raises(RuntimeError, match="fail_on_recompile"):
+            model(*inputs(3))
+    assert graphs_compiled() == before
+
+
+def test_another_thread_keeps_its_backend_meanwhile():
+    compiled, before = torch.compile(attend, backend="mla_fx"), graphs_compiled()
+
+    @torch.compiler.disable
+    def elsewhere(*args):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(compiled, *args).result()
+
+    assert not mla_fx.explain(lambda q, kv: elsewhere(q + 1, kv))(*inputs()).rewrites
+    assert graphs_compiled() == before + 1

@@ -1,6 +1,7 @@
 """Tells refused latent attention from ordinary attention, and both from a router's softmax."""
 
 import enum
+import math
 from collections.abc import Iterator
 
 import torch
@@ -125,8 +126,9 @@ def _scores(exponential: Node) -> list[Pair]:
     pairs = []
     for node in nearest([exponential], lambda node: not _ends_the_scores(node)):
         if is_product(node) and len(factors := _factors(node)) == 2:
-            count = shape(exponential)[-1:]
-            is_transposed = shape(node)[-2:-1] == count != shape(node)[-1:]
+            logits, scores = shape(exponential), shape(node)
+            is_whole = math.prod(logits) == math.prod(scores)  # and not the top few
+            is_transposed = is_whole and scores[-2:-1] == logits[-1:] != scores[-1:]
             left, right = factors
             pairs.append((right, left) if is_transposed else (left, right))
     return pairs

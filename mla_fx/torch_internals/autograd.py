@@ -1,5 +1,6 @@
 """An op's kernel for the dispatcher's autograd key."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
-_DEVICES = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
 
 # The gradient of one argument, from all arguments by name, its name, and the results' gradients.
 Backward = Callable[..., Tensor]
@@ -20,10 +20,10 @@ def kernel(op: Any, run: Callable[..., Any], backward: Backward) -> Callable[...
     names = [formal.name for formal in formals]
 
     def below(keys: Any, args: Sequence[Any]) -> Any:
-        keys = keys & _C._after_autograd_keyset
+        if _only_the_device_is_left(keys.raw_repr()):
+            return run(*args)
         with _C._AutoDispatchBelowAutograd():
-            is_plain = keys.highestPriorityTypeId() in _DEVICES
-            return run(*args) if is_plain else op.redispatch(keys, *args)
+            return op.redispatch(keys & _C._after_autograd_keyset, *args)
 
     class Recorded(torch.autograd.Function):
         @staticmethod
@@ -50,6 +50,12 @@ def kernel(op: Any, run: Callable[..., Any], backward: Backward) -> Callable[...
         return below(keys, args)
 
     return differentiate
+
+
+@functools.cache
+def _only_the_device_is_left(keys: int) -> bool:
+    rest = _C.DispatchKeySet.from_raw_repr(keys) & _C._after_autograd_keyset
+    return rest.highestPriorityTypeId() in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
 
 
 def _has_tangent(argument: Any) -> bool:

@@ -5,6 +5,7 @@
 
 import contextlib
 import inspect
+import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -35,16 +36,28 @@ def uncompiled(model: Any) -> tuple[Any, dict[str, Any]]:
         return uncompiled(model._orig_mod)[0], _keywords(model.dynamo_ctx)
     if (in_place := getattr(model, "_compiled_call_impl", None)) is not None:
         return model._call_impl, uncompiled(in_place)[1]
-    context = inspect.isfunction(model) and inspect.getclosurevars(model).nonlocals.get("self")
-    if isinstance(context, eval_frame.OptimizeContext):
-        return eval_frame.innermost_fn(model), _keywords(context)
+    if isinstance(model, torch.nn.Module):
+        return model, uncompiled(vars(model).get("forward"))[1]
+    if inspect.isfunction(model) and (inner := eval_frame.innermost_fn(model)) is not model:
+        context = _context_of(model)
+        if isinstance(context, eval_frame.OptimizeContext):
+            return inner, _keywords(context)
     return model, {}
+
+
+def _context_of(compiled: Callable[..., Any]) -> Any:
+    return inspect.getclosurevars(compiled).nonlocals.get("self")
+
+
+def _backend_of(context: Any) -> Any:
+    """With its mode and options. There is none where compilation is switched off."""
+    return context and eval_frame.innermost_backend(context.callback)
 
 
 def _keywords(context: Any) -> dict[str, Any]:
     if not isinstance(context, eval_frame.OptimizeContext):
         return {}
-    backend: Any = eval_frame.innermost_backend(context.callback)  # type: ignore[arg-type]
+    backend = _backend_of(context)
     found = {"fullgraph": context.fullgraph, "dynamic": context._dynamic}
     if getattr(backend, "compiler_name", None) == "mla_fx":
         return found | backend.kwargs
@@ -53,19 +66,42 @@ def _keywords(context: Any) -> dict[str, Any]:
     return found
 
 
-class Trial:
-    """What Dynamo met while `backend` compiled."""
+class _Stance(threading.local):
+    """`torch.compiler.set_stance` for one thread. The others keep the stance that they had."""
 
-    def __init__(self, backend: Callable[..., Any]) -> None:
-        self._backend = backend
+    def __init__(self, others: Any) -> None:
+        vars(self).update(vars(others))
+
+
+class Trial:
+    """One call of a function, compiled by `backend`, and what Dynamo met on the way."""
+
+    def __init__(self, backend: Callable[..., Any], keywords: dict[str, Any]) -> None:
+        self._backend, self._keywords = backend, keywords
         self.graph_breaks: list[str] = []  # each as `file:line: cause`
         self.recompile_limit: int = config.recompile_limit
         # The code that needs more compilations than that, if the user's own are counted too.
         self.over_the_limit: list[CodeType] = []
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Not for two threads at once."""
+        compiled = torch.compile(function, backend=self._backend, **self._keywords)
+        state: Any = eval_frame
+        others = state._stance
+        state._stance = stance = _Stance(others)
+        vars(stance).update(vars(eval_frame.DynamoStance()))
+        if not self._keywords.get("fullgraph"):
+            # After a graph break, a compiled function inside would go to its own backend.
+            vars(stance).update(backend=_backend_of(_context_of(compiled)))
+        try:
+            with self._apart():
+                compiled(*args, **kwargs)
+        finally:
+            if state._stance is stance:
+                state._stance = others
+
+    @contextlib.contextmanager
+    def _apart(self) -> Iterator[None]:
         known = {id(code): code for code in _codes_seen()}
         for code in known.values():
             if _most_of_a_kind(_entries(code)) >= self.recompile_limit:
