@@ -181,3 +181,9 @@ def test_only_mxfp4_products_ask_for_something(is_mx, training):
 
     codes, scales = mla_fx.ops.quantize_mxfp4(torch.randn(8, 64))
     assert any(miss.mendable for miss in misses(f, (3, 64), training=training)) == is_mx
+
+
+@pytest.mark.parametrize("attention", [plain, sdpa])
+def test_the_first_token_asks_for_nothing(attention):
+    found = misses(lambda q, kv: attention(q, kv, kv), (2, 1, HEADS, HEAD), (2, 1, 1, HEAD))
+    assert all(miss.declined for miss in found)

@@ -11,10 +11,11 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
-    StrictMinMaxConstraint,
     statically_known_true,
 )
 from torch.utils._sympy.functions import FloorDiv
+
+from mla_fx.torch_internals import compilation
 
 aten = torch.ops.aten
 
@@ -169,22 +170,14 @@ class Facts:
         """
         return self.may_guard and not any(
             has_range or self.hint(claim.xreplace({size: size + 1})) != sympy.true
-            for size, has_range in self._declared.items()
+            for size, has_range in self.declared.items()
             if size in claim.free_symbols
         )
 
     @functools.cached_property
-    def _declared(self) -> dict[sympy.Symbol, bool]:
+    def declared(self) -> dict[sympy.Symbol, bool]:
         """The sizes that the user marked dynamic, and whether with a range."""
-        found: dict[sympy.Symbol, bool] = {}
-        for tracked in getattr(self.shape_env, "tracked_fakes", None) or ():
-            constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-            for dim, constraint in enumerate(constraints):
-                if constraint is not None and not constraint.warn_only:
-                    has_range = isinstance(constraint, StrictMinMaxConstraint)
-                    for size in as_expr(tracked.fake.shape[dim]).free_symbols:
-                        found[size] = found.get(size, False) or has_range
-        return found
+        return compilation.declared_sizes(self.shape_env)
 
     def guard(self, claim: sympy.Basic) -> None:
         """Have Dynamo recompile when a claim that is true of this call stops holding."""

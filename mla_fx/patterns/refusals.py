@@ -4,7 +4,7 @@ from mla_fx.patterns.indexing import Refusal
 
 
 class Declined(Refusal):
-    """The site could be fused, and is faster as it is. `mla_fx.strict` accepts that."""
+    """Fusing the site would gain nothing, or cost speed. `mla_fx.strict` accepts that."""
 
 
 class Unrelated(Refusal):

@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, StrictMinMaxConstraint
 
 
 def _traced() -> Any:
@@ -33,14 +34,17 @@ def is_region(graph: Graph) -> bool:
     return _traced() is not None and not all("desc" in node.meta for node in nodes)
 
 
-def declared_sizes() -> set[sympy.Symbol]:
-    """The sizes that `mark_dynamic` named. A guard that cuts into their range is an error."""
-    found: set[sympy.Symbol] = set()
-    for tracked in getattr(_traced(), "tracked_fakes", ()):
+def declared_sizes(shape_env: ShapeEnv | None) -> dict[sympy.Symbol, bool]:
+    """The sizes that the user marked dynamic, and whether with a range."""
+    found: dict[sympy.Symbol, bool] = {}
+    for tracked in getattr(shape_env, "tracked_fakes", None) or ():
         constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-        for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
+        for dim, constraint in enumerate(constraints):
+            size = tracked.fake.shape[dim]
             if constraint and not constraint.warn_only and isinstance(size, torch.SymInt):
-                found |= size.node.expr.free_symbols
+                has_range = isinstance(constraint, StrictMinMaxConstraint)
+                for symbol in size.node.expr.free_symbols:
+                    found[symbol] = found.get(symbol, False) or has_range
     return found
 
 

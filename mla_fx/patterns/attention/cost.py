@@ -5,7 +5,6 @@ import sympy
 from mla_fx.patterns.attention.operands import Operands
 from mla_fx.patterns.indexing import Refusal, Space
 from mla_fx.patterns.refusals import Declined
-from mla_fx.torch_internals import compilation
 
 
 def require_absorption_to_pay(
@@ -29,8 +28,7 @@ def require_absorption_to_pay(
             "pays is unknown; absorb it in the model, or mask the keys instead of slicing them"
         )
     # The choice is one of speed alone, so within a declared range this call decides for all.
-    declared = {size: facts.hint(size) for size in compilation.declared_sizes()}
-    saving = saving.xreplace(declared)
+    saving = saving.xreplace({size: facts.hint(size) for size in facts.declared})
     if facts.hint(saving) > 0:
         if facts.may_guard:
             space.holds(saving > 0)

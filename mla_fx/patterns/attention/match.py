@@ -20,6 +20,7 @@ from mla_fx.patterns.attention.scales import Scales, place_factors
 from mla_fx.patterns.attention.sites import EXPONENTIALS
 from mla_fx.patterns.facts import Facts, operation
 from mla_fx.patterns.indexing import Axis, Group, Read, Refusal, Space, axes_of, extent_of
+from mla_fx.patterns.refusals import Declined
 from mla_fx.patterns.terms import Term, axes_in, lift
 
 aten = torch.ops.aten
@@ -93,7 +94,7 @@ def _match(space: Space, site: Node, ending: Node) -> Attention:
             f"the result is {outline.output.dtype}; the kernels take bf16, fp16 and float32"
         )
     if any(axis.extent == 0 for axis in (*outline.output.axes, *axes_of(outline.key))):
-        raise Refusal("there are no keys or no queries, so there is nothing to fuse")
+        raise Declined("there are no keys or no queries, so there is nothing to fuse")
     refusal = None
     for operands in candidates(space, outline):
         try:

@@ -20,6 +20,7 @@ from mla_fx.patterns.facts import arguments, is_tensor, operation, value_of
 from mla_fx.patterns.indexing import Axis, Read, Refusal, Space, axes_of
 from mla_fx.patterns.movement import RESHAPES, follow, follow_casts, operand
 from mla_fx.patterns.products import Factor, Scaling, contraction, factor_of, scalings
+from mla_fx.patterns.refusals import Declined
 from mla_fx.patterns.selections import zeroings
 from mla_fx.patterns.terms import Apply, Term, axes_in, constant_of, lift
 
@@ -88,7 +89,7 @@ def read_outline(space: Space, site: Node, ending: Node) -> Outline:
     if found is None or found.addend is not None:
         raise Refusal("the weighted sum of the values is not a plain matmul, einsum or sum")
     if found.index == 0:
-        raise Refusal("there is a single key, so there is nothing to fuse")
+        raise Declined("there is a single key, so there is nothing to fuse")
     refusals = []
     for weights, values in ((found.left, found.right), (found.right, found.left)):
         reader = _WeightReader(space, found.index)
@@ -256,7 +257,7 @@ def _fused(space: Space, site: Node, ending: Node) -> Outline:
     *_, heads, tokens, width = space.shape(given["query"])
     key = space.axis("key", space.shape(given["key"])[-2])
     if key == 0 or not isinstance(feature, Axis):
-        raise Refusal("there is a single key or feature, so there is nothing to fuse")
+        raise Declined("there is a single key or feature, so there is nothing to fuse")
     space.width(feature.extent)
     inner = space.axis("features", space.width(width))
 
