@@ -111,7 +111,8 @@ def _attempt(
         return None
     builder.move_to(site)
     try:
-        return rule.rewrite(builder, match, policy)
+        with builder.undone_on_failure():
+            return rule.rewrite(builder, match, policy)
     except Refusal as refusal:
         report.misses += _misses(rule.kind, site, refusal)
         return None

@@ -104,3 +104,20 @@ def test_a_graph_that_inductor_rejects_is_compiled_without_us():
             output = torch.compile(attend, backend="mla_fx")(*args)
     assert error_against_eager(output, attend, *args) < 2e-5
     assert len(mla_fx.summary().rewrites) == before
+
+
+def test_a_rewrite_that_fails_late_leaves_nothing_for_inductor():
+    """A merged loop reads sizes from data, and Inductor insists on a binding for each."""
+
+    def f(q, kv, offsets):
+        cuts = offsets.tolist()
+        return torch.stack([attend(q[i], kv[cuts[i] : cuts[i + 1]]) for i in range(2)])
+
+    args = torch.randn(2, H, D), torch.randn(20, D), torch.tensor([0, 7, 20])
+    with (
+        FAULTS["rewrite"](),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        pytest.warns(mla_fx.MlaFxWarning, match="a bug"),
+    ):
+        output = torch.compile(f, options=mla_fx.inductor_options(), fullgraph=True)(*args)
+    assert error_against_eager(output, f, *args) < 2e-5

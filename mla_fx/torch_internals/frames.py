@@ -97,6 +97,7 @@ class Trial:
             with self._apart():
                 compiled(*args, **kwargs)
         finally:
+            vars(stance).update(vars(others))  # another thread may yet put it back
             if state._stance is stance:
                 state._stance = others
 
