@@ -18,7 +18,7 @@ from benchmarks.programs import suite as programs
 from benchmarks.rows import notice
 from benchmarks.timing import graph_microseconds
 
-GPU_SUITES = ("attention", "linear", "models", "programs")
+GPU_SUITES = ("attention", "linear", "ops", "models", "programs")
 CPU_SUITES = ("models", "programs")
 PACKAGES = ("torch", "triton", "transformers", "flashinfer-python", "humming-kernels")
 

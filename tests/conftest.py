@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ if not torch.cuda.is_available():
         from tests.interpreter import skip_repeated_work
 
         skip_repeated_work()
+
+os.environ["MLA_FX_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,6 +40,33 @@ def on_device(device):
     """Tensors are made on the GPU where there is one, so the same tests reach the kernels."""
     with contextlib.nullcontext() if device == "cpu" else torch.device(device):
         yield
+
+
+@pytest.fixture
+def fresh_plans():
+    """For settings that a plan reads only when it is made."""
+    from mla_fx.lowering.attention.dispatch import launches_seen
+    from mla_fx.lowering.device import gpu
+    from mla_fx.lowering.executor import planned
+
+    def forget():
+        for cache in planned, launches_seen, gpu:
+            cache.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+@pytest.fixture(params=["Gluon off", "sm80"])
+def portable(request, monkeypatch, fresh_plans):
+    """The kernels of other GPUs, on this one."""
+    if request.param == "Gluon off":
+        monkeypatch.setenv("MLA_FX_GLUON", "0")
+    elif torch.version.hip:
+        pytest.skip("needs an NVIDIA GPU")
+    else:
+        monkeypatch.setenv("TRITON_OVERRIDE_ARCH", request.param)
 
 
 @pytest.fixture(autouse=True)

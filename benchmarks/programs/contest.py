@@ -11,7 +11,7 @@ from benchmarks import timing
 from benchmarks.attention import distance
 from benchmarks.programs.generator import Program
 from benchmarks.rows import OURS
-from mla_fx import Report, torch_internals
+from mla_fx import Report
 from mla_fx.backend import compile_graph
 
 STOCK = "Inductor"
@@ -51,7 +51,7 @@ def prepare(program: Program) -> Callable[[], Result]:
     args = _inputs(program)
     eager, errors = program.run(*args), {}
     for name, fn in contenders.items():
-        with torch_internals.room_to_recompile():  # all programs share their code
+        with torch._dynamo.config.patch(recompile_limit=256):  # all programs share their code
             errors[name] = distance(fn(*args), eager)
         if not errors[name] < TOLERANCES[program.dtype]:
             raise AssertionError(f"{name} is wrong: relative error {errors[name]:.2g}")

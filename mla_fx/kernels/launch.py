@@ -18,6 +18,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from mla_fx.kernels.common import trials
+
 # FP8 and boolean tensors arrive as bytes.
 _ELEMENTS = {
     torch.bfloat16: "bf16",
@@ -28,6 +30,7 @@ _ELEMENTS = {
     torch.int64: "i64",
 }
 _compiling = threading.Lock()
+FAST_LAUNCHER = trials.Subject("Triton's private launcher", "its public one", None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,8 @@ def pointer(dtype: torch.dtype, alignment: int) -> Value:
 
 
 def target_of(arch: str) -> GPUTarget:
+    if triton.knobs.runtime.override_arch:  # that architecture's code, assembled for this GPU
+        return triton.runtime.driver.active.get_current_target()
     if arch.startswith("sm"):
         return GPUTarget("cuda", int(arch[2:]), 32)
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
@@ -104,23 +109,33 @@ class CompiledKernel:
 
         signature = dict(zip(function.arg_names, type_of(declared, ()), strict=True))
         source = _source_type(function)(function, signature, constants, attributes)
+        options["enable_fp_fusion"] = True  # no longer the default from Triton 3.10
         with _compiling:
             self.binary = triton.compile(source, target=target_of(arch), options=options)
         self.shared_memory: int = self.binary.metadata.shared
+        self._arch = arch
+        self._fast_launch: Any = None
 
-    def load(self) -> int:
+    def load(self, fast: bool | None = None) -> int:
         """Load onto the current device, and return the registers that a program takes."""
+        if fast is None:
+            place = trials.Place(torch.device("cuda", torch.cuda.current_device()), self._arch)
+            fast = trials.passes(FAST_LAUNCHER, place, lambda: probe(place, fast=True))
         with _compiling:
-            self._launch = self.binary.run
+            self.binary[1, 1, 1]  # asking for a launcher loads it
+        self._fast_launch = self.binary.run if fast else None
         threads = self.binary.metadata.num_warps * self.binary.metadata.target.warp_size
         return -(-self.binary.n_regs // 8) * 8 * threads
 
     def __call__(self, grid: tuple[int, int], stream: int, *args: Any) -> None:
         """Pointers are addresses. What stands in a constant's place is ignored."""
-        binary = self.binary
-        self._launch(
-            *grid, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args
-        )
+        binary, launch = self.binary, self._fast_launch
+        if launch is None:
+            binary[(*grid, 1)](*args, stream=stream)
+        else:
+            launch(
+                *grid, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args
+            )
 
 
 class InterpretedKernel:
@@ -146,3 +161,32 @@ class InterpretedKernel:
 
         with _compiling, numpy.errstate(all="ignore"):  # it patches Triton while it runs
             self.function[grid](*convert(self.declared, args))
+
+
+@functools.cache
+def compiled(
+    function: Any, declared: tuple, device: torch.device, arch: str, **options: Any
+) -> Any:
+    """A kernel is loaded onto one device, so each has its own."""
+    if arch == "interpreter":
+        return InterpretedKernel(function, declared)
+    return CompiledKernel(function, declared, arch, **options)
+
+
+@triton.jit
+def _probe_kernel(arguments: tl.tuple, WIDTH: tl.constexpr) -> None:
+    out, numbers = arguments
+    step, factor = numbers
+    place = tl.program_id(0) * WIDTH + tl.program_id(1)
+    tl.store(out + place, (place + step).to(tl.float32) * factor)
+
+
+def probe(place: trials.Place, fast: bool) -> None:
+    """Raises unless a kernel gets the grid, the constant and the nested arguments that we pass."""
+    out = torch.zeros(6, dtype=torch.float32, device=place.device)
+    declared = (pointer(out.dtype, 4), (Value("i64"), Value("fp32"))), 3
+    kernel = CompiledKernel(_probe_kernel, declared, place.arch)
+    kernel.load(fast)
+    kernel((2, 3), torch.cuda.current_stream().cuda_stream, (out.data_ptr(), (7, 0.5)), None)
+    if out.tolist() != [(n + 7) / 2 for n in range(6)]:
+        raise ArithmeticError(f"a test kernel wrote {out.tolist()}")

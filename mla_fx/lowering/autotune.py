@@ -1,21 +1,14 @@
 """Times candidate plans on the user's device, and remembers the winner on disk."""
 
-import contextlib
-import hashlib
-import json
-import os
-import pathlib
 import statistics
-import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from mla_fx.torch_internals import source_hash
+from mla_fx import disk_cache
 
 T = TypeVar("T")
 
@@ -37,27 +30,18 @@ def fastest(
     """
     if len(candidates) == 1:
         return 0
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    key = repr((problem, list(candidates), name, str(torch.__version__), source_hash()))
-    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    key = disk_cache.key_of((problem, list(candidates)), device)
     with _searching:  # two searches at once would disturb each other's times
-        if (best := _recall(path, key, len(candidates))) is not None:
+        best = disk_cache.recall(key).get("best")
+        if type(best) is int and 0 <= best < len(candidates):
             return best
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return None
         times = measure(candidates, run, device)
         best = min(range(len(times)), key=times.__getitem__)
         best = best if times[best] < MARGIN * times[0] else 0
-        _remember(path, {"key": key, "best": best, "seconds": times})
+        disk_cache.remember(key, best=best, seconds=times)
     return best
-
-
-def cache_folder() -> pathlib.Path:
-    if folder := os.environ.get("MLA_FX_CACHE_DIR"):
-        return pathlib.Path(folder)
-    return pathlib.Path(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mla_fx"
-    )
 
 
 def measure(candidates: Sequence[T], run: Callable[[T], Any], device: torch.device) -> list[float]:
@@ -91,32 +75,3 @@ def _gpu_timer(device: torch.device) -> Callable[[Callable[[Any], Any], Any], fl
         return start.elapsed_time(end) / 1000
 
     return seconds
-
-
-def _recall(path: pathlib.Path, key: str, count: int) -> int | None:
-    try:
-        record = json.loads(path.read_text())
-    except (OSError, ValueError):  # absent or damaged: search again
-        return None
-    best = record.get("best") if isinstance(record, dict) and record.get("key") == key else None
-    return best if type(best) is int and 0 <= best < count else None
-
-
-def _remember(path: pathlib.Path, record: dict[str, Any]) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    draft = None
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
-            draft = file.name
-            json.dump(record, file)
-        os.replace(draft, path)
-    except OSError as error:
-        if draft is not None:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
-        warnings.warn(
-            f"mla_fx cannot save its autotuning result ({error}), so the next process will search "
-            "again; set MLA_FX_CACHE_DIR to a folder that can be written",
-            stacklevel=1,
-        )

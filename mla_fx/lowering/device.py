@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mla_fx.kernels.common import trials
+
+COMPILER = trials.Subject("Triton's compiler interface", "plain PyTorch", None)
+
 
 class Gpu(NamedTuple):
     arch: str  # "sm90", "gfx942", ...; "interpreter" for Triton's interpreter on the CPU
@@ -24,7 +28,13 @@ def gpu(device: torch.device) -> Gpu:
     else:
         arch = f"sm{properties.major}{properties.minor}"
         shared = properties.shared_memory_per_block_optin
+    arch = os.environ.get("TRITON_OVERRIDE_ARCH") or arch
     return Gpu(arch, properties.multi_processor_count, shared)
+
+
+def cuda_arch(arch: str) -> int:
+    """90 for sm90, and 0 where there is no PTX."""
+    return int(arch[2:]) if arch.startswith("sm") else 0
 
 
 def why_no_triton(device: torch.device, forced: bool) -> str | None:
@@ -35,6 +45,15 @@ def why_no_triton(device: torch.device, forced: bool) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed; install a GPU build of torch, which brings it"
     arch = gpu(device).arch
-    if arch.startswith("sm") and int(arch[2:]) < 80:
+    if 0 < cuda_arch(arch) < 80:
         return f"the kernels need the tensor cores of sm80 or later, and this GPU is {arch}"
+    place = trials.Place(device, arch)
+    if not interpreted and trials.passes(COMPILER, place, lambda: _compile_and_run(place)) is False:
+        return "this Triton cannot compile and launch our kernels; see `python -m mla_fx check`"
     return None
+
+
+def _compile_and_run(place: trials.Place) -> None:
+    from mla_fx.kernels.launch import probe
+
+    probe(place, fast=False)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from mla_fx.formats import BLOCK, LARGEST_SCALE, SCALE_RULES
-from mla_fx.kernels.launch import Value, pointer
+from mla_fx.kernels.launch import Value, compiled, pointer
 from mla_fx.kernels.quantize import quantize_kernel
 from mla_fx.lowering.device import gpu
-from mla_fx.lowering.linear.triton_kernels import Launch, compiled
+from mla_fx.lowering.linear.triton_kernels import Launch
 
 BLOCKS_A_PROGRAM = 128
 

@@ -37,9 +37,14 @@ def cases_for(executor: str, device: torch.device) -> list[Case]:
         cases.append(Case("graph replay with new lengths", functools.partial(_replay, paged_fp8)))
     if executor == "aiter":
         return [*cases, *_aiter_cases(device, fp8)]
+    drafts = Attention(tokens=3, lse=True)
     return [
         *cases,
-        Case("causal bf16, 3 tokens", functools.partial(_attention, Attention(tokens=3, lse=True))),
+        Case("causal bf16, 3 tokens", functools.partial(_attention, drafts)),
+        Case(
+            "causal FP8, 3 tokens", functools.partial(_attention, drafts._replace(cache_dtype=fp8))
+        ),
+        Case("MXFP4 linear, 256 rows", functools.partial(_linear, (256, 3072, 512), False)),
         Case("MXFP4 linear", functools.partial(_linear, (16, 256, 512), False)),
     ]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from mla_fx.kernels.common import trials
 from mla_fx.lowering.aiter import installation
 from mla_fx.lowering.device import gpu, why_no_triton
 from mla_fx.lowering.executor import EXECUTORS
@@ -27,6 +28,8 @@ def check(device: torch.device) -> bool:
             print(f"  {'ok' if result.passed else 'FAILED':<7}{result.name:<42}{first}")
             print(*(" " * 9 + line + "\n" for line in rest), sep="", end="", flush=True)
             results.append(result)
+        for note in trials.notes() if executor == "triton" else ():
+            print(textwrap.fill(note, 100, initial_indent="  note   ", subsequent_indent=" " * 9))
     failed = sum(not result.passed for result in results)
     print(f"\n{len(results) - failed} passed, {failed} failed")
     return not failed

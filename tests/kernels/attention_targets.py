@@ -34,6 +34,7 @@ def calls(arch):
         "mxfp4 with a table": make_call(
             [70, 9], cache=MXFP4, widths=(256, 32), code_table=torch.tensor(E2M1)
         ),
+        "tree": make_call([64] * 2, 4, widths=widths, bias=torch.zeros(2, 4, 1, 64)),
         "masked": make_call([64], 4, widths=(512, 128), bias=torch.zeros(1, 1, 1, 64)),
     }
 
@@ -44,15 +45,17 @@ def main(arch, shared_memory, *names):
         call = calls(arch)[name]
         problem, layouts = describe(call), layouts_of(call)
         candidates = tilings(arch, workload_of(problem, layouts))
-        kernels = compile_kernels(problem, layouts, Gpu(arch, 100, int(shared_memory)), candidates)
+        gpu = Gpu(arch, 100, int(shared_memory))
+        fitting = filter(None, (compile_kernels(problem, layouts, gpu, t) for t in candidates))
+        kernels = next(fitting, None)
+        ptx = kernels and kernels.attend.binary.asm.get("ptx", "")
         report[name] = kernels and {
             "shared_memory": [kernel.shared_memory for kernel in kernels[1:] if kernel],
             "stages": kernels.variant.stages,
             "by_hand": kernels.variant.by_hand,
+            "wide_loads": ptx.count("ld.global.b16") < 64,
             "tensor_cores": any(
-                instruction
-                in kernels.attend.binary.asm.get("ptx", "")
-                + kernels.attend.binary.asm.get("amdgcn", "")
+                instruction in ptx + kernels.attend.binary.asm.get("amdgcn", "")
                 for instruction in ("mma.", "mma_async", "v_mfma")
             ),
         }

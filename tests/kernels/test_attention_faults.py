@@ -8,8 +8,9 @@ import torch
 
 pytest.importorskip("triton")
 
+from mla_fx.kernels import launch
 from mla_fx.kernels.attention.tilings import choose_splits
-from mla_fx.lowering.attention import dispatch, triton_kernels, triton_launch
+from mla_fx.lowering.attention import dispatch, triton_launch
 from mla_fx.lowering.attention.call import AttentionCall
 from mla_fx.lowering.executor import PLANS_KEPT, planned
 from mla_fx.ops.attention import attention
@@ -112,10 +113,24 @@ def test_a_growing_cache_compiles_nothing_new(device):
         run(to_device(call, device), "triton")
 
     step(2)
-    compiled = triton_kernels._compile.cache_info().misses
+    compiled = launch.compiled.cache_info().misses
     for length in (3, 16, 17, 64, 257):
         step(length)
-    assert triton_kernels._compile.cache_info().misses == compiled
+    assert launch.compiled.cache_info().misses == compiled
+
+
+def test_a_length_first_cache_compiles_nothing_new_as_the_batch_changes(device):
+    def step(batch):
+        call = make_call([20] * batch, widths=(32, 16), layout="separate")
+        latent, rope = (t.transpose(0, 1).contiguous().transpose(0, 1) for t in call[2:4])
+        call = to_device(call._replace(latent_cache=latent, rope_cache=rope), device)
+        assert_right(call, run(call, "triton"))
+
+    step(2)
+    compiled = launch.compiled.cache_info().misses
+    for batch in (3, 4, 7):
+        step(batch)
+    assert launch.compiled.cache_info().misses == compiled
 
 
 def test_autotuning_keeps_the_answer_and_the_inputs_and_is_remembered(

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
 SHARED_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, "gfx950": 160}
 
@@ -17,7 +17,7 @@ SHARED_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, 
 def test_kernels_compile_and_fit(arch):
     names = ["decode", "prefill", "fp8", "mxfp4", "float32"]
     names += ["masked"] * (arch in ("sm89", "sm90"))
-    names += ["fp8 prefill", "fp8 static cache", "mxfp4 with a table"] * (arch == "sm90")
+    names += ["fp8 prefill", "fp8 static cache", "mxfp4 with a table", "tree"] * (arch == "sm90")
     limit = SHARED_KIB[arch] * 1024
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.attention_targets", arch, str(limit), *names],
@@ -32,7 +32,8 @@ def test_kernels_compile_and_fit(arch):
         assert report[name], f"no tiling of {name} fits"
         assert max(report[name]["shared_memory"]) <= limit
         assert report[name]["tensor_cores"]
+    assert all(report[name]["wide_loads"] for name in names if arch.startswith("sm"))
     assert len(report["prefill"]["shared_memory"]) == 3  # schedule, attention and combine
     assert report["decode"]["stages"] > 1  # the fall-back without a pipeline is not needed
-    if arch == "sm90" and triton.__version__.startswith("3.6."):
+    if arch == "sm90":
         assert {name for name in names if not report[name]["by_hand"]} == {"float32", "masked"}

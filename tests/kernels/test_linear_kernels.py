@@ -56,19 +56,17 @@ def test_sizes_off_the_tile(shape, dtype, device):
 
 @pytest.mark.parametrize("rows", [5, 16, 29, 61, 250])
 @pytest.mark.parametrize("gluon", [True, False], ids=["default", "portable"])
-def test_every_tiling(rows, gluon, device, monkeypatch):
+def test_every_tiling(rows, gluon, device):
     """Autotuning may choose any of them. K takes more steps than there are stages."""
-    if not gluon:
-        if device == "cpu":
-            pytest.skip("the interpreter's default is the portable kernel")
-        monkeypatch.setattr(triton_kernels, "GLUON_RELEASES", ())
+    if not gluon and device == "cpu":
+        pytest.skip("the interpreter's default is the portable kernel")
     columns, depth = (200, 7264) if device == "cuda" else (70, 288)
     call = LinearCall(
         *operands(rows, columns, depth, BF16, device), torch.randn(columns, device=device)
     )
     plan = triton_launch.Plan(describe(call), gpu(call.x.device), search=False)
     want = reference(*call[:4])
-    tilings = triton_kernels.candidate_tilings(plan.problem, plan.gpu)
+    tilings = triton_kernels.candidate_tilings(plan.problem, plan.gpu, gluon)
     assert {tiling.splits > 1 for tiling in tilings} == {False, True}
     for tiling in [None, *tilings]:
         poison_the_allocator(device)
@@ -93,6 +91,26 @@ def test_every_code_with_every_scale_is_exact(dtype, rows, device):
     if device == "cpu" and dtype == BF16:  # the interpreter's cast flushes subnormal numbers
         finite &= scales[:, 0] > 1
     assert torch.equal(got[finite], weight[finite])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows, dtype", [(5, BF16), (70, FP16), (200, BF16), (70, FP32)], ids=str)
+def test_the_kernels_of_other_gpus(rows, dtype, portable):
+    assert_right(*operands(rows, 200, 2080, dtype, "cuda"))
+
+
+def test_float32_rows_keep_all_their_bits(device):
+    codes = torch.zeros(32, 16, dtype=torch.uint8, device=device)
+    codes[range(32), [n // 2 for n in range(32)]] = torch.tensor([2, 2 << 4] * 16).to(codes)
+    ones = torch.full((32, 1), 127, dtype=torch.uint8, device=device)
+    x = (
+        torch.randn(20, 32, device=device)
+        * 2.0 ** torch.arange(-80, 120, 10, device=device)[:, None]
+    )
+    x[0, 0] = torch.finfo(FP32).max
+    assert torch.equal(linear(x, codes, ones), x)
+    x[1, 3] = torch.inf
+    assert linear(x, codes, ones)[1, 3] == torch.inf
 
 
 @pytest.mark.parametrize("exponent", [-100, -17, 20, 100])

@@ -75,7 +75,7 @@ def compile_for(gpu):
         weight = empty(columns, depth // 2), empty(columns, depth // 32)
         problem = describe(LinearCall(x, *weight, bias, table and empty(*table, dtype=dtype)))
         # The portable kernel has few tiles, and the compiler decides how much memory they take.
-        found = kernels.candidate_tilings(problem, gpu)
+        found = kernels.candidate_tilings(problem, gpu, gluon=True)
         portable = {t._replace(splits=1) for t in found if t.kernel == "portable"}
         for tiling in portable or found[:1]:
             yield kernels.product_launch(problem, tiling, gpu.arch)

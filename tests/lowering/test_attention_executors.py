@@ -95,6 +95,27 @@ CALLS = {
     "bias pads": lambda: make_call([170] * 5, bias=padded_on_both_sides(5, 170)),
     "bias by token": lambda: make_call([70] * 5, 3, heads=8, bias=with_holes(1, 3, 1, 70)),
     "bias by head": lambda: make_call([70] * 5, 2, heads=3, bias=with_holes(5, 1, 3, 70)),
+    "draft tree": lambda: make_call([330] * 2, 6, widths=WIDE, bias=with_holes(2, 6, 1, 330)),
+    "two drafts": lambda: make_call([200], 2, heads=8, widths=WIDE, bias=with_holes(1, 2, 1, 200)),
+    "bias by token, 20 heads": lambda: make_call([200], 4, heads=20, bias=with_holes(1, 4, 1, 200)),
+    "bias by token and head": lambda: make_call([200], 2, heads=24, bias=with_holes(1, 2, 24, 200)),
+    "fp8 draft tree": lambda: make_call(
+        [200], 3, cache=FP8, scales="token", widths=WIDE, bias=with_holes(1, 3, 1, 200)
+    ),
+    "mxfp4 windows with gaps": lambda: make_call(
+        [200], 2, heads=8, cache=MXFP4, widths=WIDE, key_starts=ints(9, 150), key_ends=ints(70, 190)
+    ),
+    "wide windows with gaps": lambda: make_call(
+        [330],
+        3,
+        widths=WIDE,
+        paging="table",
+        key_starts=ints(9, 250, 70),
+        key_ends=ints(60, 330, 200),
+    ),
+    "sliding window": lambda: make_call(
+        [330], 5, widths=WIDE, causal=True, key_starts=torch.arange(61, 66)
+    ),
     "lowest bias": lambda: make_call(
         [150] * 2, bias=only_lowest_for_one_request(), return_lse=False
     ),
@@ -152,9 +173,39 @@ CALLS = {
 }
 
 
+# One for each of the portable kernel's tilings and formats.
+PORTABLE = (
+    *("dense", "128 heads", "ragged prefill", "draft tree", "wide windows with gaps", "fp8"),
+    *("fp8 static cache", "fp8 prefill", "mxfp4", "mxfp4 prefill", "scaled bf16", "fnuz"),
+)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_agrees_with_float64_whatever_unseen_slots_hold(name, executor, device):
     check(poison_unseen_slots(CALLS[name]()), executor, device)
+
+
+@pytest.mark.parametrize(
+    "name", ["draft tree", "two drafts", "fp8 draft tree", "wide windows with gaps"]
+)
+def test_masks_by_token_over_a_cache_without_nan(name, executor, device):
+    """Only NaN in an unseen slot makes the kernel take its second, slower pass."""
+    check(CALLS[name](), executor, device)
+
+
+def test_a_nan_score_does_not_reach_the_tokens_that_mask_it(executor, device):
+    call = CALLS["draft tree"]()
+    call.bias[0, :, 0, 7] = torch.tensor([0.0, *[-math.inf] * 5])
+    call.rope_cache[0, 7] = math.nan
+    out, _ = got = run(to_device(call, device), executor)
+    assert out.isnan().any(2).any(1).tolist() == [True] + [False] * 11
+    assert_right(call, got)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PORTABLE)
+def test_the_portable_kernel_where_a_gluon_one_would_run(name, executor, portable):
+    check(poison_unseen_slots(CALLS[name]()), executor, "cuda")
 
 
 @pytest.mark.parametrize("shift", [-1024, 1024])

@@ -6,12 +6,15 @@ import json
 import pytest
 import torch
 
+from mla_fx import disk_cache
 from mla_fx.lowering import autotune
 from mla_fx.lowering.executor import Policy, planned
 from mla_fx.lowering.linear.call import LinearCall
 from mla_fx.lowering.linear.problem import describe
 from tests.linear_cases import BF16, TOLERANCE, operands, reference
 from tests.numerics import relative_error
+
+pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
 
@@ -64,16 +67,13 @@ def test_a_damaged_file_causes_one_new_search(damage, searches, folder):
 
 
 def test_readers_never_see_half_a_file(folder):
-    path, record = folder / "choice.json", {"key": "k", "best": 1, "seconds": [0.5] * 5000}
-    autotune._remember(path, record)
-
     def write_then_read(_):
-        autotune._remember(path, record)
-        return autotune._recall(path, "k", 2)
+        disk_cache.remember("k", best=1, seconds=[0.5] * 5000)
+        return disk_cache.recall("k").get("best")
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_then_read, range(40))) == {1}
-    assert list(folder.iterdir()) == [path]
+    assert [path.suffix for path in folder.iterdir()] == [".json"]
 
 
 def test_a_folder_that_cannot_be_written_costs_only_a_warning(searches, folder):
@@ -88,7 +88,6 @@ def tuned_linear(*args):
 
 
 def test_a_tuned_linear_is_right_and_changes_no_input(device, folder, monkeypatch):
-    pytest.importorskip("triton")
     monkeypatch.setattr(autotune, "ROUNDS", 1)
     args = operands(3, 24, 256, device=device)
     before = [arg.clone() for arg in args]

@@ -106,6 +106,7 @@ class Variant(ResultVariant):
     rope_scale: str | None
     one_scale: bool  # the rope part has the latent part's scale
     bias_by_row: bool
+    bias_group: int  # so many adjacent rows are one token's, and have the same bias
     keep_by_row: bool
     windows: bool  # the tokens of a request may see ranges of keys with gaps between them
     causal: bool
@@ -131,10 +132,29 @@ class Variant(ResultVariant):
         return self.by_hand and self.rows == 16
 
     @property
+    def unchained(self) -> bool:
+        """Whether to hide from Triton that one product feeds another.
+
+        It splits such a wgmma product by rows alone. With 64 rows, both warp groups would compute
+        all the scores. It does not follow a value through a sum of products or through a branch.
+        """
+        return self.rows == 64 and self.warps == 8
+
+    @property
     def shifted(self) -> bool:
         """See `formats.SHIFT`."""
         suits = self.narrow and self.cache_format == "mxfp4" and self.dot_dtype == tl.bfloat16
         return suits and not self.any_values
+
+    @property
+    def masked_by_row(self) -> bool:
+        """Whether a CTA's range of keys may hold slots that only all rows' masks together hide."""
+        return self.windows or self.bias_by_row
+
+    @property
+    def reads_unseen_slots(self) -> bool:
+        """Their weights are zero, so they do no harm unless they hold NaN or infinity."""
+        return self.masked_by_row and not self.any_values
 
     @property
     def look_up_codes(self) -> bool:
@@ -176,6 +196,9 @@ class Variant(ResultVariant):
 
     @property
     def for_any_values(self) -> "Variant":
-        """Takes any MXFP4 code table and scales. It is small, to add nothing to the usual path."""
+        """Takes any MXFP4 code table and scales, and anything in slots that no row sees.
+
+        It is small, to add nothing to the usual path.
+        """
         keys = self.keys if self.by_hand else 16
         return dataclasses.replace(self, any_values=True, keys=keys, stages=1)

@@ -9,13 +9,16 @@ from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
 from mla_fx.kernels.attention.softmax import (
     advance_softmax,
     begin_softmax,
+    common_range,
+    crosses,
     masked_logits,
+    read_bias,
     read_rows,
     score_factor,
-    visible_keys,
 )
 from mla_fx.kernels.attention.tiles import (
     find_slots,
+    first_key_of,
     join_planes,
     look_up,
     query_planes,
@@ -24,7 +27,7 @@ from mla_fx.kernels.attention.tiles import (
     read_scales,
     words_of_chunk,
 )
-from mla_fx.kernels.attention.work import SCAN_BLOCK, for_each_share, write_share
+from mla_fx.kernels.attention.work import SCAN_BLOCK, for_each_share, sums_stand, write_share
 
 
 @triton.jit
@@ -44,37 +47,58 @@ def _read_chunk(
 
 
 @triton.jit
-def _add_scores(
-    scores: tl.tensor, queries: tl.tuple, planes: tl.tuple, v: tl.constexpr
+def _read_bias(
+    a: Arguments, share: Share, keys: Keys, tile: tl.tuple, v: tl.constexpr
 ) -> tl.tensor:
-    for i in tl.static_range(len(planes)):
-        scores = tl.dot(queries[i], planes[i].T, scores, input_precision=v.dot_precision)
+    GROUPS: tl.constexpr = v.rows // v.bias_group
+    rows = read_rows(a, share, tl.arange(0, GROUPS) * v.bias_group, v)
+    bias = read_bias(a, share.request, rows, tile, keys, v)
+    if v.bias_group > 1:
+        bias = tl.broadcast_to(bias[:, None, :], (GROUPS, v.bias_group, v.keys))
+        bias = bias.reshape(v.rows, v.keys)
+    return bias
+
+
+@triton.jit
+def _add_scores(
+    scores: tl.tensor, queries: tl.tuple, planes: tl.tuple, factor: tl.tensor, v: tl.constexpr
+) -> tl.tensor:
+    if v.unchained:
+        for i in tl.static_range(len(planes)):
+            scores += tl.dot(queries[i], planes[i].T, input_precision=v.dot_precision) * factor
+    else:
+        sums = tl.zeros_like(scores)
+        for i in tl.static_range(len(planes)):
+            sums = tl.dot(queries[i], planes[i].T, sums, input_precision=v.dot_precision)
+        scores += sums * factor
     return scores
 
 
 @triton.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.constexpr) -> bool:
+def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.constexpr) -> tl.tensor:
     request = share.request
     rows = read_rows(a, share, tl.arange(0, v.rows), v)
     columns = tl.arange(0, v.chunk_columns)
     chunks = read_queries(a, rows, columns, tl.arange(0, v.rope_columns), v)
     queries, factor = query_planes(chunks, rows, v)
     q_latent, q_rope = queries[: v.chunks * v.planes], queries[v.chunks * v.planes :]
-    factor = score_factor(a, rows, factor)
+    factor = score_factor(a, rows, factor)[:, None]
+    common = common_range(rows, keys)
     spoiled = has_bad_page(a, share, keys, scan, v)
     zeros = tl.zeros([v.rows, v.keys], tl.float32)
     softmax = begin_softmax(a, zeros, tl.full([v.rows], 1.0, tl.float32), v)
     sums: tl.tuple = [tl.zeros(q.shape, tl.float32) for q in q_latent]
 
-    for step in tl.range(keys.first, keys.end, v.keys, num_stages=v.stages):
-        first_key = tl.multiple_of(tl.cast(step, tl.int32), v.keys)
-        offsets = tl.arange(0, v.keys)
-        key = first_key + offsets
-        mask = visible_keys(a, request, rows, key, keys, v)
-        looked_up = look_up(a, request, keys, first_key, offsets, v)
+    # Triton 3.9 vectorises the loads only if this counts from 0. If it could make no step, ptxas
+    # would serialise the wgmma instructions.
+    steps = tl.maximum(tl.cdiv(keys.end - keys.first, v.keys), 1)
+    # Hoisted, the wgmma descriptors of the queries would spill. Converted queries have none.
+    NO_HOISTING: tl.constexpr = v.unchained and v.cache_format == "float" and v.q_format == "float"
+    for step in tl.range(steps, num_stages=v.stages, disable_licm=NO_HOISTING):
+        first_key, offsets = first_key_of(keys, step, v), tl.arange(0, v.keys)
+        bias = _read_bias(a, share, keys, (first_key, offsets), v)
+        looked_up = look_up(a, share, keys, first_key, offsets, v)
         slots, seen = find_slots(a, keys, first_key, offsets, looked_up, v)
-        if v.windows or v.bias_by_row:
-            seen = tl.max(mask[0].to(tl.int32), 0) > 0
         latent: tl.tuple = ()
         rope: tl.tuple = ()
         for i in tl.static_range(v.chunks):
@@ -83,12 +107,14 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.const
             rope = _read_chunk(a, slots, seen, v.chunks, v)
         scale, rope_scale = read_scales(a, slots, seen, v)
 
-        scores = _add_scores(zeros, q_rope, rope, v)
-        if v.one_scale:
-            scores = _add_scores(scores, q_latent, latent, v) * scale
-        else:
-            scores = _add_scores(zeros, q_latent, latent, v) * scale + scores * rope_scale
-        logits = masked_logits(a, request, rows, key, keys, scores * factor[:, None], mask, v)
+        scores = _add_scores(
+            zeros, q_rope, rope, factor * (scale if v.one_scale else rope_scale), v
+        )
+        scores = _add_scores(scores, q_latent, latent, factor * scale, v)
+        at_edge = crosses(common, first_key, v) if v.unchained else True
+        logits = masked_logits(
+            a, request, rows, (first_key, offsets), keys, scores, bias, at_edge, v
+        )
         softmax, weights, decay = advance_softmax(softmax, logits, scale, v)
         new_sums: tl.tuple = ()
         for i in tl.static_range(len(latent)):
@@ -99,7 +125,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.const
     total = tl.where(spoiled, float("nan"), tl.sum(softmax.totals, 1))
     result = softmax.top, total, softmax.unit
     write_share(a, share, join_planes(sums, v), result, tl.arange(0, v.rows), columns, v)
-    return True
+    return sums_stand(sums, v)
 
 
 @triton.jit

@@ -56,44 +56,43 @@ def _read_mask(
     strides: tl.tuple,
     request: Request,
     rows: Rows,
-    key: tl.tensor,
+    tile: tl.tuple,
     keys: Keys,
     by_row: tl.constexpr,
 ) -> tl.tensor:
-    pointer += request.number.to(tl.int64) * strides[0]
+    first_key, offsets = tile
+    pointer += request.number.to(tl.int64) * strides[0] + first_key * strides[3]
+    inside = offsets < keys.end - first_key
     if by_row:
         pointer += (rows.nth * strides[1] + rows.head * strides[2])[:, None]
-        mask = tl.load(pointer + key[None, :] * strides[3], key[None, :] < keys.end, 0)
+        mask = tl.load(pointer + offsets[None, :] * strides[3], inside[None, :], 0)
     else:
-        mask = tl.load(pointer + key * strides[3], key < keys.end, 0)[None, :]
+        mask = tl.load(pointer + offsets * strides[3], inside, 0)[None, :]
     return mask
 
 
 @triton.jit
-def visible_keys(
-    a: Arguments, request: Request, rows: Rows, key: tl.tensor, keys: Keys, v: tl.constexpr
-) -> tl.tuple:
-    """Which row sees which key, and the bias."""
+def read_bias(
+    a: Arguments, request: Request, rows: Rows, tile: tl.tuple, keys: Keys, v: tl.constexpr
+) -> tl.tensor:
+    """`tile` is the first key and the offsets from it."""
     bias = 0.0
     if a.ptr.bias is not None:
-        bias = _read_mask(a.ptr.bias, a.stride.bias, request, rows, key, keys, v.bias_by_row)
-    return visible_under(a, bias, rows, key, keys)
+        bias = _read_mask(a.ptr.bias, a.stride.bias, request, rows, tile, keys, v.bias_by_row)
+    return bias
 
 
 @triton.jit
-def visible_under(
-    a: Arguments, bias: tl.tensor, rows: Rows, key: tl.tensor, keys: Keys
-) -> tl.tuple:
-    """The same, for a bias that has been read."""
-    end = tl.minimum(rows.end, keys.end)
-    if len(end.shape) == 1:
-        end = end[:, None]
-    visible = key[None, :] < end
-    if a.ptr.key_starts is not None:
-        visible &= key[None, :] >= rows.start[:, None]
-    if a.ptr.bias is not None:
-        visible &= bias != float("-inf")
-    return visible, bias
+def common_range(rows: Rows, keys: Keys) -> tl.tuple:
+    """The keys that lie within every row's range. Tiles inside it need no comparison of bounds."""
+    start = tl.max(rows.start, 0) if len(rows.start.shape) == 1 else rows.start
+    end = tl.min(rows.end, 0) if len(rows.end.shape) == 1 else rows.end
+    return start, tl.minimum(end, keys.end)
+
+
+@triton.jit
+def crosses(common: tl.tuple, first_key: tl.tensor, v: tl.constexpr) -> tl.tensor:
+    return (first_key < common[0]) | (first_key + v.keys > common[1])
 
 
 @triton.jit
@@ -101,20 +100,28 @@ def masked_logits(
     a: Arguments,
     request: Request,
     rows: Rows,
-    key: tl.tensor,
+    tile: tl.tuple,
     keys: Keys,
     scores: tl.tensor,
-    mask: tl.tuple,
+    bias: tl.tensor,
+    at_edge: tl.tensor,
     v: tl.constexpr,
 ) -> tl.tensor:
-    visible, bias = mask
     if a.ptr.keep_scores is not None:
         strides = a.stride.keep_scores
-        keep = _read_mask(a.ptr.keep_scores, strides, request, rows, key, keys, v.keep_by_row)
+        keep = _read_mask(a.ptr.keep_scores, strides, request, rows, tile, keys, v.keep_by_row)
         scores = tl.where(keep != 0, scores, 0.0)
     if a.ptr.bias is not None:
         scores += bias
-    return tl.where(visible, scores, float("-inf"))
+        if not v.reads_unseen_slots:  # else a hidden NaN shows in the sums, as a hidden value does
+            scores = tl.where(bias == float("-inf"), float("-inf"), scores)
+    if at_edge:
+        key, end = tile[0] + tile[1], tl.minimum(rows.end, keys.end)
+        visible = key[None, :] < (end[:, None] if len(end.shape) == 1 else end)
+        if a.ptr.key_starts is not None:
+            visible &= key[None, :] >= rows.start[:, None]
+        scores = tl.where(visible, scores, float("-inf"))
+    return scores
 
 
 @triton.jit

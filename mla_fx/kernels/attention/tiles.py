@@ -10,8 +10,8 @@ import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import QUERY_SHIFT, SHIFT, decode_e4m3
-from mla_fx.kernels.attention.requests import Request, clamp, page_named, read_entry
-from mla_fx.kernels.attention.schedule import Keys
+from mla_fx.kernels.attention.requests import clamp, keys_of_token, page_named, read_entry
+from mla_fx.kernels.attention.schedule import Keys, Share
 from mla_fx.kernels.attention.softmax import Rows
 
 
@@ -130,9 +130,34 @@ def _page_size(a: Arguments, v: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def first_key_of(keys: Keys, step: tl.tensor, v: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(keys.first + step * v.keys, v.keys)
+
+
+@triton.jit
+def _seen_by_some_row(
+    a: Arguments, share: Share, keys: Keys, key: tl.tensor, v: tl.constexpr
+) -> tl.tensor:
+    """One row at a time, which is slow but suits any layout of `key`."""
+    request, seen = share.request, key < 0
+    for row in range(
+        share.first_row, tl.minimum(share.first_row + v.rows, request.tokens * v.heads)
+    ):
+        start, end = keys_of_token(a, request, row // v.heads, v)
+        sees = (key >= start) & (key < tl.minimum(end, keys.end))
+        if a.ptr.bias is not None:
+            strides = a.stride.bias
+            pointer = a.ptr.bias + request.number.to(tl.int64) * strides[0]
+            pointer += row // v.heads * strides[1] + row % v.heads * strides[2]
+            sees &= tl.load(pointer + key * strides[3], sees, 0) != float("-inf")
+        seen |= sees
+    return seen
+
+
+@triton.jit
 def look_up(
     a: Arguments,
-    request: Request,
+    share: Share,
     keys: Keys,
     first_key: tl.tensor,
     offsets: tl.tensor,
@@ -142,7 +167,7 @@ def look_up(
 
     Nothing here waits for the loads, so they can be started a step before `find_slots`.
     """
-    key = first_key + offsets
+    request, key = share.request, first_key + offsets
     if v.one_page_each:
         page = read_entry(a, request.first_entry, first_key < keys.end)
     elif v.page_size >= v.keys:  # both are powers of two, so one entry serves the tile
@@ -154,6 +179,8 @@ def look_up(
     if a.ptr.bias is not None and not v.bias_by_row:
         pointer = a.ptr.bias + request.number.to(tl.int64) * a.stride.bias[0]
         bias = tl.load(pointer + key * a.stride.bias[3], key < keys.end, 0)
+    if v.masked_by_row and v.any_values:
+        bias = tl.where(_seen_by_some_row(a, share, keys, key, v), bias, float("-inf"))
     return page, bias
 
 
@@ -166,28 +193,31 @@ def find_slots(
     looked_up: tl.tuple,
     v: tl.constexpr,
 ) -> tl.tuple:
-    """Each key's page and slot, and whether some row sees it, as far as all rows agree."""
+    """Each key's page and slot, and whether some row sees it, as far as all rows agree.
+
+    A slot is the sum of a scalar and a vector, so that addresses are constant offsets from one.
+    """
     page, bias = looked_up
     key = first_key + offsets
     if v.one_page_each:
-        slot = first_key.to(tl.int64) + offsets
+        slot = first_key.to(tl.int64), offsets
     elif v.page_size >= v.keys:
-        slot = (first_key % v.page_size).to(tl.int64) + offsets
+        slot = (first_key % v.page_size).to(tl.int64), offsets
     else:
-        slot = (key.to(tl.uint32) % _page_size(a, v)).to(tl.int64)
+        slot = 0, (key.to(tl.uint32) % _page_size(a, v)).to(tl.int64)
     page = clamp(page_named(a, page, v), 0, a.size.pages - 1).to(tl.uint32).to(tl.int64)
-    seen = key < keys.end
-    if a.ptr.bias is not None and not v.bias_by_row:
+    seen = offsets < keys.end - first_key
+    if (a.ptr.bias is not None and not v.bias_by_row) or (v.masked_by_row and v.any_values):
         seen &= bias != float("-inf")
     if a.ptr.key_starts is not None:
         seen &= key >= keys.start
-    return (page, slot), seen
+    return (page, slot[0], slot[1]), seen
 
 
 @triton.jit
 def _at_slots(pointer: tl.tensor, strides: tl.tuple, slots: tl.tuple) -> tl.tensor:
-    page, slot = slots
-    return pointer + page * strides[0] + slot * strides[1]
+    page, first_slot, offsets = slots
+    return pointer + (page * strides[0] + first_slot * strides[1]) + offsets * strides[1]
 
 
 @triton.jit

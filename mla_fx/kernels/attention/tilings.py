@@ -20,6 +20,7 @@ class Workload(NamedTuple):
     cache_bits: int
     float32: bool
     indirect: bool  # a tile's load waits for another load: of page numbers, or of a bias
+    scattered: bool  # each key needs a look-up of its own
     many_requests: bool  # so that a program often ends one and starts another
     suits_hopper_loops: bool
 
@@ -38,7 +39,11 @@ def tilings(arch: str, work: Workload) -> Iterator[Tiling]:
             yield Tiling(16, 64, 1024 // work.cache_bits, 4, 1 if one_stage else 2, by_hand=True)
     if not work.float32:
         # In narrower chunks a thread meets fewer keys, and so makes fewer look-ups.
-        columns = 128 if work.cache_bits == 16 or work.indirect else 256
+        columns = 128 if work.cache_bits == 16 or work.scattered else 256
+        if arch == "sm90" and work.rows > 32:  # wgmma takes 64 rows
+            warps = 4 if work.width <= 256 and work.cache_bits == 16 else 8
+            chunk, stages = (128, 3) if work.scattered else (512, 2)
+            yield Tiling(64, 64, chunk, warps, stages, gang=_gang(work, 64))
         for ahead in (2, 1) if arch.startswith("sm") else (1,):
             # Triton divides the stages between a load and the one that it waits for.
             stages = 1 + ahead * (2 if work.indirect and arch.startswith("sm") else 1)
@@ -46,8 +51,7 @@ def tilings(arch: str, work: Workload) -> Iterator[Tiling]:
                 yield Tiling(32, 64, 256, 8, stages, gang=_gang(work, 32))
             # On sm90, one program a multiprocessor with large tiles beats two with small ones.
             if work.cache_bits < 16 or work.width <= 256 or arch == "sm90":
-                warps = 8 if work.cache_bits == 4 else 4
-                yield Tiling(16, 64, columns, warps, stages, gang=_gang(work, 16))
+                yield Tiling(16, 64, columns, 4, stages, gang=_gang(work, 16))
             yield Tiling(16, 32, columns, 4, stages, gang=_gang(work, 16))
         yield Tiling(16, 32, 128, 4, 1, gang=_gang(work, 16))
     yield Tiling(16, 16, 128, 4, 1, gang=_gang(work, 16))

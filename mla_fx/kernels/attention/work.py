@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.formats import code_table_is_e2m1
+from mla_fx.kernels.attention.formats import code_table_is_e2m1, shift_lost_nothing
 from mla_fx.kernels.attention.results import write_lse, write_output
 from mla_fx.kernels.attention.schedule import (
     Share,
@@ -29,12 +29,22 @@ SCAN_BLOCK = tl.constexpr(512)
 
 
 @triton.jit
+def _uniform(x: tl.tensor, v: tl.constexpr) -> tl.tensor:
+    """Shows ptxas that a warp agrees. Else no loop that depends on it gets uniform registers."""
+    x = tl.cast(x, tl.int32)
+    if v.cuda_arch >= 90:
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        x = tl.inline_asm_elementwise(shuffle, "=r,r", [x], tl.int32, False, 1)
+    return x
+
+
+@triton.jit
 def _attend_to(
     attend: tl.constexpr, a: Arguments, share: Share, scan: tl.tensor, v: tl.constexpr
 ) -> None:
     if share.first_row < share.request.tokens * v.heads:
         keys = keys_of_share(a, share, scan, v)
-        if not v.code_table and not v.shifted:
+        if not v.code_table and not v.shifted and not v.reads_unseen_slots:
             attend(a, share, keys, scan, v)
         else:
             done = code_table_is_e2m1(a, scan % 16) if v.code_table else True
@@ -65,6 +75,21 @@ def for_each_share(attend: tl.constexpr, a: Arguments, scan: tl.tensor, v: tl.co
             unit_begin += span_of(share.whole, pitch)
     else:
         _attend_to(attend, a, uniform_share(a, v), scan, v)
+
+
+@triton.jit
+def sums_stand(sums: tl.tuple, v: tl.constexpr) -> tl.tensor:
+    """Whether the variant's short cuts did no harm."""
+    stand = True
+    if v.shifted:
+        stand = _uniform(shift_lost_nothing(sums), v) == 1
+    elif v.reads_unseen_slots:
+        total = sums[0]
+        for i in tl.static_range(1, len(sums)):
+            total += sums[i]
+        total = tl.sum(tl.sum(total, 1), 0)
+        stand = _uniform(total == total, v) == 1
+    return stand
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from mla_fx.kernels.common.renames import async_load, barrier
 from mla_fx.kernels.linear import layouts
 from mla_fx.kernels.linear.arguments import (
     Arguments,
@@ -27,9 +28,6 @@ from mla_fx.kernels.linear.arguments import (
     table_is_e2m1,
 )
 from mla_fx.kernels.linear.unpack import scale_pairs, unpack
-
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
-copy = async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -146,9 +144,9 @@ def _fetch(a: Arguments, stages: gl.tuple, sources: gl.tuple, step: gl.tensor) -
     if step < a.steps:
         stage, done = step % stages[0].shape[0], step * BLOCKS
         left = blocks - done
-        copy(stages[0].index(stage), codes + done * 4, word < left * 4)
-        copy(stages[1].index(stage), scales + step * (BLOCKS // 4), block < left)
-        copy(stages[2].index(stage), x + done * 32, row_exists & (k < left * 32))
+        async_load(stages[0].index(stage), codes + done * 4, word < left * 4)
+        async_load(stages[1].index(stage), scales + step * (BLOCKS // 4), block < left)
+        async_load(stages[2].index(stage), x + done * 32, row_exists & (k < left * 32))
     async_copy.commit_group()
 
 

@@ -1,7 +1,8 @@
 """Launch settings for the linear kernels, ranked by a model of their time."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 SPLITS = (1, 2, 4, 8)
@@ -45,42 +46,56 @@ def tilings(
     shape: Shape, arch: str, multiprocessors: int, shared_memory: int, itemsize: int, gluon: bool
 ) -> tuple[Tiling, ...]:
     """Every setting worth trying, the most promising first."""
+    if itemsize == 4 or not (gluon and arch.startswith("sm")):
+        return _portable(shape, arch, multiprocessors, itemsize)
     found = []
-    for tile in _tiles(shape.rows, arch, itemsize, gluon):
-        for splits in SPLITS:
-            tiling = tile._replace(splits=splits)
-            if tiling.steps(shape.blocks) * tiling.blocks * (splits - 1) >= shape.blocks:
-                continue  # the last split would be empty
-            each = -(-tiling.programs(*shape[:3]) * splits // multiprocessors)
-            if splits > 1 and each > 2:
-                continue
-            stages, resident = _stages(tiling, each, shared_memory)
-            if stages:
-                cost = _microseconds(tiling, shape, each, resident)
-                found.append((cost, tiling._replace(stages=stages)))
+    for tiling in _with_splits(_gluon_tiles(shape.rows, arch), shape):
+        each = -(-tiling.programs(*shape[:3]) * tiling.splits // multiprocessors)
+        stages, resident = _stages(tiling, each, shared_memory)
+        if stages and (tiling.splits == 1 or each <= 2):
+            cost = _microseconds(tiling, shape, each, resident)
+            found.append((cost, tiling._replace(stages=stages)))
     return tuple(tiling for _, tiling in sorted(found))
 
 
-def _tiles(rows: int, arch: str, itemsize: int, gluon: bool) -> Iterator[Tiling]:
-    height = 1 << max(rows - 1, 1).bit_length()
-    if itemsize == 4:  # no tensor cores: the products take registers
-        yield Tiling("portable", min(max(height, 16), 32), 32, 1, 4)
-    elif not (gluon and arch.startswith("sm")):
-        height = min(max(height, 16), 128)
-        yield Tiling("portable", height, 64, 4 if height <= 64 else 2, 4)
-        yield Tiling("portable", height, 128, 2, 8 if height > 32 else 4)
-    elif rows <= 32:
-        yield from (Tiling("mma", max(height, 8), *tile) for tile in _MMA)
+def _with_splits(tiles: Iterable[Tiling], shape: Shape) -> Iterator[Tiling]:
+    for tile, splits in itertools.product(tiles, SPLITS):
+        tiling = tile._replace(splits=splits)
+        if tiling.steps(shape.blocks) * tiling.blocks * (splits - 1) < shape.blocks:
+            yield tiling  # else the last split would be empty
+
+
+def _portable(shape: Shape, arch: str, multiprocessors: int, itemsize: int) -> tuple[Tiling, ...]:
+    """The most splits that leave an SM few CTAs: two, or eight of the smallest."""
+    rows = min(max(_height(shape.rows), 16), 256 // itemsize)
+    blocks = 2 if itemsize == 4 and rows > 16 else 4
+    stages = 3 if arch.startswith("sm") else 2  # AMD's GPUs have less shared memory
+    tiles = [Tiling("portable", rows, 16 * warps, blocks, warps, stages) for warps in (4, 8)]
+    room = multiprocessors * (8 if rows == 16 else 2)
+    found = [
+        tiling
+        for tiling in _with_splits(tiles, shape)
+        if tiling.splits == 1
+        or (tiling.programs(*shape[:3]) * tiling.splits <= room and tiling.steps(shape.blocks) > 1)
+    ]
+    return tuple(sorted(found, key=lambda tiling: (tiling.warps, -tiling.splits)))
+
+
+def _height(rows: int) -> int:
+    return 1 << max(rows - 1, 1).bit_length()
+
+
+def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
+    if rows <= 32:
+        yield from (Tiling("mma", max(_height(rows), 8), *tile) for tile in _MMA)
     else:
         yield from (Tiling("mma", 64, *tile) for tile in _MMA_64_ROWS)
         if arch == "sm90":
-            yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= height)
+            yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
 
 
 def _stages(tiling: Tiling, programs_each: int, shared_memory: int) -> tuple[int, int]:
     """How many steps are in flight, or 0 if too few fit, and how many programs run side by side."""
-    if tiling.kernel == "portable":
-        return 2, min(programs_each, 2)
     step_bytes = tiling.blocks * (tiling.columns * (16 + 4) + tiling.rows * 64)
     fewest = 3 if tiling.kernel == "wgmma" else 2
     stages = min((shared_memory - _RESERVED_BYTES) // 2 // step_bytes, 4)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mla_fx.kernels.common import trials
 from mla_fx.lowering.attention import triton_executor
 from mla_fx.lowering.attention.call import AttentionCall, tensors_of
 from mla_fx.lowering.attention.problem import describe
@@ -43,6 +44,6 @@ def run(*args: Any) -> tuple[Tensor, Tensor]:
     executor, plan = planned("attention", describe(call), Policy(*policy))
     if executor is not triton_executor or (launches := plan.launches(call)) is None:
         return executor.run(plan, call)
-    if not plan.searching:
+    if not trials.is_capturing(launches.device):  # else a later call can search and try
         seen.append(launches)
     return launches.start(call, addresses)

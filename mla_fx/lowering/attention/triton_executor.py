@@ -11,7 +11,7 @@ from mla_fx.lowering.device import gpu, why_no_triton
 from mla_fx.lowering.executor import Policy
 
 if TYPE_CHECKING:
-    from mla_fx.lowering.attention.triton_launch import Plan
+    from mla_fx.lowering.attention.triton_plan import Plan
 
 WIDEST_LATENT = 512
 WIDEST_ROPE = 128
@@ -40,7 +40,7 @@ def supports(problem: AttentionProblem, policy: Policy) -> str | None:
 
 
 def plan(problem: AttentionProblem, policy: Policy) -> "Plan":
-    from mla_fx.lowering.attention.triton_launch import Plan
+    from mla_fx.lowering.attention.triton_plan import Plan
 
     return Plan(problem, gpu(problem.device), searching=policy.autotune)
 

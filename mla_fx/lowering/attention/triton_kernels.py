@@ -1,12 +1,9 @@
 """Compiles the attention kernels for a problem and for the layout of its tensors."""
 
-import functools
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments, Results, Sizes, Tensors, Tiling, Variant
@@ -14,12 +11,11 @@ from mla_fx.kernels.attention.attend import attention_kernel
 from mla_fx.kernels.attention.combine import combine_kernel
 from mla_fx.kernels.attention.schedule import schedule_kernel
 from mla_fx.kernels.attention.tilings import MANY_REQUESTS, Workload
-from mla_fx.kernels.launch import CompiledKernel, InterpretedKernel, Value, pointer
+from mla_fx.kernels.launch import Value, compiled, pointer
 from mla_fx.lowering.attention.problem import AttentionProblem
-from mla_fx.lowering.device import Gpu
+from mla_fx.lowering.device import Gpu, cuda_arch
 
 FORMATS = {torch.float8_e4m3fn: "e4m3fn", torch.float8_e4m3fnuz: "e4m3fnuz", torch.uint8: "mxfp4"}
-GLUON_VERSIONS = ("3.6.",)  # Gluon is experimental; these have run the Hopper loops
 LARGEST_CONSTANT_STRIDE = 2048  # a larger stride between slots may grow with a size
 
 
@@ -74,8 +70,10 @@ def declare(problem: AttentionProblem, layouts: Tensors) -> tuple[Arguments, Ten
         declared.append(1 if strides[-1] == 1 and not may_broadcast else Value("i64"))
         if wide and not name.startswith("q_") and strides[2] == 1:
             # A constant turns a thread's addresses in a tile into offsets from one of them.
-            small = strides[1] <= LARGEST_CONSTANT_STRIDE
-            declared[1] = strides[1] if small else declared[1]
+            # In a [length, batch, width] cache it would change with the batch.
+            spans_pages = layout.shape[0] > 1 and 0 < strides[0] < strides[1]
+            if strides[1] <= LARGEST_CONSTANT_STRIDE and not spans_pages:
+                declared[1] = strides[1]
         pointers.append(pointer(layout.dtype, alignment))
         declared_strides.append(tuple(declared))
         broadcast = zip(layout.shape, strides, strict=True)
@@ -119,6 +117,7 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
     tokens, ranges = p.tokens_per_request, p.has_key_starts or p.has_key_ends
     gang = tiling.gang if scheduled else 1
     one_scale = _has_one_scale(p)
+    by_token = p.bias == "row" and layouts.bias.shape[2] == 1
     return Variant(
         heads=p.heads,
         latent_width=p.latent_width,
@@ -134,6 +133,7 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
         rope_scale=None if one_scale else p.rope_scale,
         one_scale=one_scale,
         bias_by_row=p.bias == "row",
+        bias_group=math.gcd(p.heads, tiling.rows) if by_token else 1,
         keep_by_row=p.keep_scores == "row",
         windows=_has_windows(p),
         causal=p.causal,
@@ -143,7 +143,7 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
         surveyed=scheduled and (tokens is None or (ranges and tokens > 1)),
         one_unit_each=tokens == 1 and p.heads <= tiling.rows * gang,
         code_table=p.has_code_table,
-        cuda_arch=int(arch[2:]) if arch.startswith("sm") else 0,
+        cuda_arch=cuda_arch(arch),
         **tiling._replace(gang=gang)._asdict(),
     )
 
@@ -160,13 +160,9 @@ def _kernel_of(variant: Variant) -> Any:
     return quantised.quantised_attention_kernel
 
 
-@functools.cache
 def _compile(
     function: Any, declaration: Arguments, variant: Variant, arch: str, device: torch.device
 ) -> Any:
-    """A kernel is loaded onto one device, so each has its own."""
-    if arch == "interpreter":
-        return InterpretedKernel(function, (declaration, variant))
     options: dict[str, Any] = {"num_warps": 4, "num_stages": 1}
     if function not in (schedule_kernel, combine_kernel):
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
@@ -176,51 +172,48 @@ def _compile(
             options["maxnreg"] = 168  # for its three warp groups, which share them out unequally
     if variant.cuda_arch >= 90:
         options["launch_pdl"] = True
-    return CompiledKernel(function, (declaration, variant), arch, **options)
+    return compiled(function, (declaration, variant), device, arch, **options)
 
 
 def _suits_hopper_loops(p: AttentionProblem, layouts: Tensors) -> bool:
-    """They copy 16 bytes at a time, and must know which slots to skip before they see the rows."""
+    """They copy 16 bytes at a time."""
     pools = [pool for pool in (layouts.latent, layouts.rope) if pool is not None]
     return (
-        triton.__version__.startswith(GLUON_VERSIONS)
-        and all(pool.strides[2] == 1 and _alignment(pool) == 16 for pool in pools)
+        all(pool.strides[2] == 1 and _alignment(pool) == 16 for pool in pools)
         and all(pool.shape[2] * pool.dtype.itemsize % 16 == 0 for pool in pools)
         and torch.float32 not in (p.q_dtype, p.cache_dtype)
         and (p.cache_dtype in FORMATS or _has_one_scale(p))
-        and p.bias != "row"
-        and not _has_windows(p)
     )
 
 
 def workload_of(p: AttentionProblem, layouts: Tensors) -> Workload:
     tokens = p.tokens_per_request or -(-p.tokens // p.requests)
+    paged, page_size = p.has_kv_indices and not p.one_page_each, layouts.latent.shape[1]
     return Workload(
         rows=tokens * p.heads,
         width=p.latent_width,
         cache_bits=4 if p.cache_dtype == torch.uint8 else 8 * p.cache_dtype.itemsize,
         float32=torch.float32 in (p.q_dtype, p.cache_dtype),
-        indirect=(p.has_kv_indices and not p.one_page_each) or p.bias is not None,
+        indirect=paged or p.bias == "key",
+        scattered=(paged and (page_size < 64 or page_size.bit_count() > 1)) or p.bias == "key",
         many_requests=p.requests > MANY_REQUESTS,
         suits_hopper_loops=_suits_hopper_loops(p, layouts),
     )
 
 
 def compile_kernels(
-    problem: AttentionProblem, layouts: Tensors, gpu: Gpu, candidates: Iterable[Tiling]
+    problem: AttentionProblem, layouts: Tensors, gpu: Gpu, tiling: Tiling
 ) -> Kernels | None:
-    """The kernels of the first tiling that fits the shared memory, if any. This needs no GPU."""
+    """None if they do not fit the shared memory. This needs no GPU."""
     declaration, _ = declare(problem, layouts)
     where = gpu.arch, problem.device
-    for tiling in candidates:
-        variant = variant_of(problem, layouts, gpu.arch, tiling)
-        attend = _compile(_kernel_of(variant), declaration, variant, *where)
-        if attend.shared_memory > gpu.shared_memory:
-            continue
-        schedule = None
-        if variant.surveyed:
-            schedule = _compile(schedule_kernel, declaration, variant, *where)
-        results = declaration._replace(ptr=None, stride=None)  # type: ignore[arg-type]
-        combine = _compile(combine_kernel, results, variant.for_results, *where)
-        return Kernels(variant, schedule, attend, combine)
-    return None
+    variant = variant_of(problem, layouts, gpu.arch, tiling)
+    attend = _compile(_kernel_of(variant), declaration, variant, *where)
+    if attend.shared_memory > gpu.shared_memory:
+        return None
+    schedule = None
+    if variant.surveyed:
+        schedule = _compile(schedule_kernel, declaration, variant, *where)
+    results = declaration._replace(ptr=None, stride=None)  # type: ignore[arg-type]
+    combine = _compile(combine_kernel, results, variant.for_results, *where)
+    return Kernels(variant, schedule, attend, combine)

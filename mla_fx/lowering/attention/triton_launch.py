@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mla_fx.kernels.attention.arguments import Sizes, Tensors, Tiling
 from mla_fx.kernels.attention.combine import steps_of_unit
-from mla_fx.kernels.attention.tilings import choose_splits, search_space, tilings
+from mla_fx.kernels.attention.tilings import choose_splits
 from mla_fx.kernels.attention.workspace import workspace_words
 from mla_fx.lowering.attention import torch_executor
 from mla_fx.lowering.attention.call import AttentionCall, tensors_of
@@ -18,11 +18,8 @@ from mla_fx.lowering.attention.triton_kernels import (
     Layout,
     compile_kernels,
     declare,
-    workload_of,
 )
-from mla_fx.lowering.autotune import fastest
 from mla_fx.lowering.device import Gpu
-from mla_fx.lowering.executor import ExecutorError
 from mla_fx.torch_internals import Allocator, allocator
 
 REGISTERS = 65536  # of a multiprocessor
@@ -61,41 +58,6 @@ class Launches:
         return out, lse
 
 
-@dataclasses.dataclass(eq=False)
-class Plan:
-    problem: AttentionProblem
-    gpu: Gpu
-    preferred: Tiling | None = None  # over the rules' choice, where it suits the tensors' layout
-    searching: bool = False  # for a preferred tiling, at the next call that allows it
-
-    def run(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
-        launches = self.launches(call)
-        if launches is None:
-            return torch_executor.run(None, call)
-        return launches.start(call, addresses_of(call))
-
-    def launches(self, call: AttentionCall) -> Launches | None:
-        """None if there is nothing for a kernel to read."""
-        table = call.latent_cache if call.kv_indices is None else call.kv_indices
-        if 0 in (call.requests, *call.q_latent.shape, *call.latent_cache.shape, len(table)):
-            return None
-        with torch.cuda.device(call.q_latent.get_device()):  # the CPU's -1 changes nothing
-            if self.searching:
-                self._search(call)
-            return _prepare(self, layouts_of(call), call.requests, call.scale)
-
-    def _search(self, call: AttentionCall) -> None:
-        layouts, addresses = layouts_of(call), addresses_of(call)
-        space = search_space(self.gpu.arch, workload_of(self.problem, layouts))
-        fitting = [t for t in space if compile_kernels(self.problem, layouts, self.gpu, [t])]
-        plans = [Plan(self.problem, self.gpu, tiling) for tiling in fitting]
-        ready = {p.preferred: _prepare(p, layouts, call.requests, call.scale) for p in plans}
-        device = self.problem.device
-        best = fastest(self.problem, fitting, lambda t: ready[t].start(call, addresses), device)
-        if best is not None:
-            self.preferred, self.searching = fitting[best], False
-
-
 def addresses_of(call: AttentionCall) -> list[int | None]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors_of(call)]
 
@@ -109,28 +71,15 @@ def layouts_of(call: AttentionCall) -> Tensors:
     return found._replace(q_rope=None, rope=None, rope_scale=None) if no_rope else found
 
 
-def _kernels(plan: Plan, layouts: Tensors) -> Kernels:
-    work, preferred = workload_of(plan.problem, layouts), plan.preferred
-    candidates = list(tilings(plan.gpu.arch, work))
-    if preferred is not None and (work.suits_hopper_loops or not preferred.by_hand):
-        candidates.insert(0, preferred)
-    kernels = compile_kernels(plan.problem, layouts, plan.gpu, candidates)
-    if kernels is None:
-        raise ExecutorError(
-            f"no attention kernel fits the {plan.gpu.shared_memory} bytes of shared memory of "
-            f"this {plan.gpu.arch}; use the torch executor"
-        )
-    return kernels
-
-
-def _prepare(plan: Plan, layouts: Tensors, requests: int, scale: float) -> Launches:
+def prepare(p: AttentionProblem, gpu: Gpu, tiling: Tiling, call: AttentionCall) -> Launches | None:
+    """Compiles the kernels and loads them onto the current device. None if they do not fit."""
+    layouts, requests = layouts_of(call), call.requests
     tokens, heads, _ = layouts.q_latent.shape
     pages, page_size, _ = layouts.latent.shape
     entries = pages if layouts.kv_indices is None else layouts.kv_indices.shape[0]
-    if layouts.qo_indptr is None and tokens % requests:
-        raise ValueError(f"{requests} requests cannot share {tokens} tokens equally")
-    _, strides = declare(plan.problem, layouts)
-    kernels = _kernels(plan, layouts)
+    if (kernels := compile_kernels(p, layouts, gpu, tiling)) is None:
+        return None
+    _, strides = declare(p, layouts)
     bias_tokens, bias_heads = (1, 1) if layouts.bias is None else layouts.bias.shape[1:3]
     sizes = Sizes(
         requests=requests,
@@ -146,11 +95,11 @@ def _prepare(plan: Plan, layouts: Tensors, requests: int, scale: float) -> Launc
         splits=1,
         workers=0,
         slots=0,
-        scale=scale,
+        scale=call.scale,
     )
     share_work = _with_schedule if kernels.variant.scheduled else _without_schedule
-    grids, sizes = share_work(plan, kernels, sizes, _load(kernels, plan.gpu))
-    p, v = plan.problem, kernels.variant
+    grids, sizes = share_work(p, kernels, sizes, _load(kernels, gpu))
+    v = kernels.variant
     words = workspace_words(sizes, v.rows, v.latent_width * p.out_dtype.itemsize)
     return Launches(
         p.device,
@@ -178,7 +127,7 @@ def _load(kernels: Kernels, gpu: Gpu) -> int:
 
 
 def _without_schedule(
-    plan: Plan, kernels: Kernels, sizes: Sizes, programs: int
+    problem: AttentionProblem, kernels: Kernels, sizes: Sizes, programs: int
 ) -> tuple[list, Sizes]:
     v = kernels.variant
     units = sizes.requests * -(-sizes.tokens_each * v.heads // v.rows)
@@ -191,9 +140,11 @@ def _without_schedule(
     return grids, sizes
 
 
-def _with_schedule(plan: Plan, kernels: Kernels, sizes: Sizes, programs: int) -> tuple[list, Sizes]:
+def _with_schedule(
+    problem: AttentionProblem, kernels: Kernels, sizes: Sizes, programs: int
+) -> tuple[list, Sizes]:
     v = kernels.variant
-    if plan.problem.tokens_per_request is None:
+    if problem.tokens_per_request is None:
         owners = sizes.requests + 2  # with the two that own the stray tokens
         units = sizes.tokens * v.heads // v.unit_rows + owners
     else:

@@ -1,23 +1,19 @@
 """Compiles the linear kernels for a problem. This needs no GPU."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from mla_fx.formats import BLOCK
-from mla_fx.kernels.launch import CompiledKernel, InterpretedKernel, Value, pointer
+from mla_fx.kernels.launch import Value, compiled, pointer
 from mla_fx.kernels.linear.arguments import Arguments
 from mla_fx.kernels.linear.portable import add_splits_kernel, dequantize_kernel, portable_kernel
 from mla_fx.kernels.linear.tilings import Shape, Tiling, tilings
-from mla_fx.lowering.device import Gpu
+from mla_fx.lowering.device import Gpu, cuda_arch
 from mla_fx.lowering.executor import bucket
 from mla_fx.lowering.linear.problem import LinearProblem
 
-# Gluon is experimental. Other releases of Triton get the portable kernel.
-GLUON_RELEASES = ((3, 6), (3, 7), (3, 8))
 _SUM_COLUMNS = 512
 _DEQUANTIZE = Tiling("portable", rows=8 * BLOCK, columns=16, blocks=8, warps=4)
 
@@ -28,9 +24,8 @@ class Launch(NamedTuple):
     constants: tuple[None, ...]  # the launcher wants something in each constant's place
 
 
-def candidate_tilings(problem: LinearProblem, gpu: Gpu) -> tuple[Tiling, ...]:
+def candidate_tilings(problem: LinearProblem, gpu: Gpu, gluon: bool) -> tuple[Tiling, ...]:
     shape = Shape(problem.batch, bucket(problem.rows), problem.columns, problem.depth // BLOCK)
-    gluon = tuple(map(int, triton.__version__.split(".")[:2])) in GLUON_RELEASES
     return tilings(shape, *gpu, problem.x.dtype.itemsize, gluon)
 
 
@@ -40,8 +35,10 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
     grid = t.programs(p.batch, p.rows, p.columns), t.splits
     if t.kernel == "portable":
-        constants: tuple = t.rows, t.columns, t.blocks, _entries(p), arch == "interpreter"
+        constants: tuple = t.rows, t.columns, t.blocks, _entries(p), cuda_arch(arch)
+        constants += (arch == "interpreter",)
         options = {"num_warps": t.warps, "num_stages": t.stages}
+        options |= {"launch_pdl": True} if _overlaps(arch) else {}
         return _launch(portable_kernel, (declared,), constants, grid, p.device, arch, options)
 
     from mla_fx.kernels.linear.pipelined import pipelined_kernel
@@ -74,7 +71,7 @@ def _entries(problem: LinearProblem) -> int:
 
 def _overlaps(arch: str) -> bool:
     """Whether a kernel may start while the one before it ends."""
-    return arch.startswith("sm") and int(arch[2:]) >= 90
+    return cuda_arch(arch) >= 90
 
 
 def _declare(p: LinearProblem, out_dtype: torch.dtype, bias: bool = True) -> Arguments:
@@ -113,13 +110,3 @@ def _launch(
 ) -> Launch:
     kernel = compiled(function, declared + constants, device, arch, **options)
     return Launch(kernel, grid, (None,) * len(constants))
-
-
-@functools.cache
-def compiled(
-    function: Any, declared: tuple, device: torch.device, arch: str, **options: Any
-) -> Any:
-    """A kernel is loaded onto one device, so each has its own."""
-    if arch == "interpreter":
-        return InterpretedKernel(function, declared)
-    return CompiledKernel(function, declared, arch, **options)

@@ -1,18 +1,20 @@
 """Turns a call into kernel launches. All but the addresses is worked out once for each layout."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mla_fx.formats import BLOCK, as_bytes
+from mla_fx.kernels.common import trials
 from mla_fx.kernels.linear.tilings import Tiling
 from mla_fx.lowering import autotune
 from mla_fx.lowering.device import Gpu
 from mla_fx.lowering.executor import bucket
 from mla_fx.lowering.linear import torch_executor, triton_kernels
 from mla_fx.lowering.linear.call import LinearCall
-from mla_fx.lowering.linear.problem import Layout, LinearProblem
+from mla_fx.lowering.linear.problem import Layout, LinearProblem, describe
 from mla_fx.torch_internals import allocator
 
 # With more rows, expanding the weight once and calling the vendor's GEMM is faster.
@@ -43,10 +45,22 @@ class Plan:
         self.bias_strides = (0, 0) if p.bias is None else (0, *p.bias.strides)[-2:]
 
     def candidates(self) -> list[Tiling | None]:
-        p = self.problem
-        fused = triton_kernels.candidate_tilings(p, self.gpu)[:TILINGS_SEARCHED]
+        """Best first. Only a search needs more than one."""
+        p, count = self.problem, TILINGS_SEARCHED if self.search else 1
         expands = p.rows > MOST_FUSED_ROWS and p.out_dtype == p.x.dtype
+        fused = triton_kernels.candidate_tilings(p, self.gpu, gluon=True)[: count - expands]
+        if not all(map(self._is_usable, fused)):
+            fused = triton_kernels.candidate_tilings(p, self.gpu, gluon=False)[: len(fused)]
         return [None, *fused] if expands else list(fused)
+
+    def _is_usable(self, tiling: Tiling) -> bool:
+        if tiling.kernel == "portable":
+            return True
+        name = f"the Gluon kernel for MXFP4 linears ({tiling.kernel})"
+        subject = trials.Subject(name, "the portable one", "linear")
+        place = trials.Place(self.problem.device, self.gpu.arch)
+        trial = functools.partial(_try_tiling, tiling, self.gpu, place.device)
+        return trials.tuned(subject, place, trial, lambda: self.prepare(tiling)) is not None
 
     def prepare(self, tiling: Tiling | None) -> Schedule:
         """Compiles the kernels, and loads them onto the current device."""
@@ -85,7 +99,7 @@ class Plan:
                 p.device,
             )
         schedule = self.prepare(candidates[best or 0])
-        if best is not None:  # else a graph is being captured, and a later call can search
+        if not trials.is_capturing(self.problem.device):  # else a later call can search and try
             self.schedule = schedule
         return schedule
 
@@ -127,6 +141,21 @@ class Plan:
         size = schedule.tiling.splits * p.batch * p.rows * p.columns
         partials = start(0, torch.empty(size, dtype=torch.float32, device=p.device))
         return start(1, out, address(partials))
+
+
+def _try_tiling(tiling: Tiling, gpu: Gpu, device: torch.device) -> None:
+    """Against the portable kernel, with sizes off the tile and more steps than stages."""
+    dice, columns = torch.Generator().manual_seed(0), 200
+    blocks = tiling.splits * (tiling.stages + 2) * tiling.blocks - 1
+    tensors = (
+        torch.randn(tiling.rows - 1, blocks * BLOCK, generator=dice).bfloat16(),
+        torch.randint(256, (columns, blocks * BLOCK // 2), generator=dice, dtype=torch.uint8),
+        torch.randint(121, 128, (columns, blocks), generator=dice, dtype=torch.uint8),
+    )
+    call = LinearCall(*[tensor.to(device) for tensor in tensors])  # type: ignore[arg-type]
+    plan = Plan(describe(call), gpu, search=False)
+    portable = triton_kernels.candidate_tilings(plan.problem, gpu, gluon=False)[0]
+    trials.require_agreement(*(plan.launch(plan.prepare(t), call) for t in (tiling, portable)))
 
 
 def _itself(tensor: Tensor) -> Tensor:

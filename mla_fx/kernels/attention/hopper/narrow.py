@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.formats import shift_lost_nothing, unpack
+from mla_fx.kernels.attention.formats import unpack
 from mla_fx.kernels.attention.hopper.scales import (
     fetch_scales,
     look_up_scales,
@@ -28,7 +28,6 @@ from mla_fx.kernels.attention.hopper.staging import (
     allocate_tiles,
     down,
     fetch_queries,
-    first_key_of,
     look_up_tile,
     product_layout,
     refill,
@@ -39,15 +38,17 @@ from mla_fx.kernels.attention.hopper.staging import (
 )
 from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
 from mla_fx.kernels.attention.softmax import (
+    Rows,
     advance_softmax,
     begin_softmax,
     masked_logits,
+    read_bias,
     read_rows,
     score_factor,
-    visible_under,
 )
-from mla_fx.kernels.attention.tiles import join_planes
+from mla_fx.kernels.attention.tiles import first_key_of, join_planes
 from mla_fx.kernels.attention.work import for_each_share
+from mla_fx.kernels.common.renames import barrier
 
 TRANSPOSED = gl.constexpr(product_layout(16, 4))
 UPRIGHT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
@@ -141,7 +142,7 @@ def _add_tile(
 @gluon.jit
 def _start_adding_planes(sums: gl.tuple, shared: Shared, zero: gl.tensor) -> gl.tuple:
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    barrier()
     decay = shared.decay.load(gl.SliceLayout(0, TRANSPOSED))[None, :]
     sums = [x * decay for x in sums]
     weights = shared.weights.index(zero).permute((1, 0))
@@ -156,7 +157,7 @@ def _start_adding_planes(sums: gl.tuple, shared: Shared, zero: gl.tensor) -> gl.
 def _await_sums(pending: gl.tuple, shared: Shared) -> gl.tuple:
     # Naming the operands keeps their memory from being reused while the products read it.
     sums = hopper.warpgroup_mma_wait(0, pending + shared.planes + (shared.weights,))[: len(pending)]
-    gl.thread_barrier()
+    barrier()
     return sums
 
 
@@ -176,10 +177,17 @@ def _no_sums(v: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _uniform(flag: gl.tensor) -> gl.tensor:
-    """Shows ptxas that a warp agrees. Else no loop around a branch on it gets uniform registers."""
-    shuffle: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-    return gl.inline_asm_elementwise(shuffle, "=r,r", [flag.to(gl.int32)], gl.int32, False, 1) == 1
+def _fetch_bias(
+    a: Arguments,
+    share: Share,
+    rows: Rows,
+    keys: Keys,
+    step: gl.tensor,
+    looked_up: gl.tuple,
+    v: gl.constexpr,
+) -> gl.tensor:
+    tile = first_key_of(keys, step, v), across(v.keys, BY_ROW)
+    return read_bias(a, share.request, rows, tile, keys, v) if v.bias_by_row else looked_up[1]
 
 
 @gluon.jit
@@ -198,6 +206,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
     softmax = begin_softmax(a, zeros, ones, v)
     loaded = fetch_queries(a, share, v)
     fetched = fetch_scales(a, keys, first, first_scale_slots, v)
+    next_bias = _fetch_bias(a, share, rows, keys, first, first_scale_slots, v)
     refill(a, keys, first, first_slots[0], tiles, v)
     queries, factor = stage_queries(loaded, v)
     if v.stages == 2:
@@ -207,34 +216,35 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
     shared = _allocate(queries, v)
     factor = score_factor(a, rows, gl.convert_layout(factor, gl.SliceLayout(1, BY_ROW)))
     sums = _no_sums(v)
-    next_slots, next_bias = first_slots[v.stages], first_scale_slots[1]
+    next_slots = first_slots[v.stages]
 
     for step in range(gl.cdiv(keys.end - keys.first, v.keys)):
         first_key = first_key_of(keys, step, v)
         zero = unknown_zero(first_key)
-        scales, bias = share_scales(fetched, v), share_bias(a, next_bias)
+        scales, bias = share_scales(fetched, v), share_bias(a, next_bias, v)
         if v.cache_format == "float":  # for wgmma; it would wait for the loads below, too
             hopper.async_copy.wait_group(v.stages - 1)
             hopper.fence_async_shared()
-        fetched, next_bias = fetch_scales(a, keys, step + 1, scale_slots, v), scale_slots[1]
+        fetched = fetch_scales(a, keys, step + 1, scale_slots, v)
+        next_bias = _fetch_bias(a, share, rows, keys, step + 1, scale_slots, v)
         scale_slots = look_up_scales(a, share, keys, step + 2, v)
         slots, next_slots = next_slots, look_up_tile(a, share, keys, step + v.stages + 1, v)
         if v.cache_format != "float":
             hopper.async_copy.wait_group(v.stages - 1)
-        gl.thread_barrier()
+        barrier()
         stage = step % v.stages + (zero if v.cache_format == "float" else 0)
         tile = [buffer.index(stage) for buffer in tiles]
         if v.cache_format == "mxfp4":
             tile = [_read_words(buffer) for buffer in tile]
-            gl.thread_barrier()
+            barrier()
             refill(a, keys, step + v.stages, slots, tiles, v)
             sums_so_far = _await_sums(sums, shared)
         shared.scores.store(_score(a, tile, scales, shared, zero, v))
 
-        key = first_key + across(v.keys, BY_ROW)
-        mask = visible_under(a, take_bias(a, bias, BY_ROW), rows, key, keys)
+        tile_keys = first_key, across(v.keys, BY_ROW)
+        bias = take_bias(a, bias, BY_ROW, v)
         scores = shared.scores.load(BY_ROW) * factor[:, None]
-        logits = masked_logits(a, request, rows, key, keys, scores, mask, v)
+        logits = masked_logits(a, request, rows, tile_keys, keys, scores, bias, True, v)
         scale = take_scale(scales[0], BY_ROW, v.latent_scale)
         softmax, weights, decay = advance_softmax(softmax, logits, scale, v)
         shared.weights.index(0).store(weights)
@@ -244,15 +254,14 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
             sums = _start_adding_planes(sums_so_far, shared, zero)
         else:
             sums = _add_tile(a, sums, tile, shared, v)
-            gl.thread_barrier()
+            barrier()
             refill(a, keys, step + v.stages, slots, tiles, v)
 
     if v.cache_format == "mxfp4":
         sums = [x.T for x in _await_sums(sums, shared)]
     chunks = join_planes(sums, v)
     total = gl.where(spoiled, float("nan"), gl.sum(softmax.totals, 1))
-    write_chunks(a, share, chunks, (softmax.top, total, softmax.unit), v)
-    return _uniform(shift_lost_nothing(chunks)) if v.shifted else True
+    return write_chunks(a, share, chunks, (softmax.top, total, softmax.unit), v)
 
 
 @gluon.jit

@@ -20,7 +20,6 @@ from mla_fx.kernels.attention.hopper.staging import (
     down,
     fetch_queries,
     finish,
-    first_key_of,
     in_buffer,
     look_up_tile,
     product_layout,
@@ -35,11 +34,13 @@ from mla_fx.kernels.attention.softmax import (
     advance_softmax,
     begin_softmax,
     masked_logits,
+    read_bias,
     read_rows,
     score_factor,
-    visible_keys,
 )
+from mla_fx.kernels.attention.tiles import first_key_of
 from mla_fx.kernels.attention.work import for_each_share
+from mla_fx.kernels.common.renames import barrier
 
 
 @gluon.jit
@@ -63,7 +64,7 @@ def _fetch_tile(
     v: gl.constexpr,
 ) -> gl.tuple:
     """Starts the loads of a tile's words and scales, and of the following tile's pages."""
-    gl.thread_barrier()  # every warp has taken the last tile's words out of the buffers
+    barrier()  # every warp has taken the last tile's words out of the buffers
     refill(a, keys, step, looked_up[0], buffers, v)
     scales = fetch_scales(a, keys, step, looked_up[1], v)
     return _look_up(a, share, keys, step + 1, v), scales
@@ -76,7 +77,7 @@ def _score_chunk(
     """Starts the products, and also returns the planes in shared memory."""
     kept = [in_buffer(plane).index(zero) for plane in planes]
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    barrier()
     for i in gl.static_range(len(kept)):
         right = kept[i].permute((1, 0))
         scores = hopper.warpgroup_mma(queries[i].index(zero), right, scores, is_async=True)
@@ -89,7 +90,7 @@ def _add_values(
 ) -> gl.tuple:
     weights = in_buffer(weights).index(zero)
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    barrier()
     decay = gl.convert_layout(decay, gl.SliceLayout(1, sums[0].type.layout))[:, None]
     pending: gl.tuple = ()
     for i in gl.static_range(len(sums)):
@@ -99,7 +100,7 @@ def _add_values(
 
 
 @gluon.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> bool:
+def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
     request = share.request
     buffers = allocate_tiles(gl.uint16, 1, v)
     looked_up = _look_up(a, share, keys, 0, v)
@@ -119,7 +120,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
         zero = unknown_zero(first_key)
         scales = share_scales(fetched, v)
         hopper.async_copy.wait_group(0)
-        gl.thread_barrier()
+        barrier()
         words = [buffer.index(0).load(row_layout(v.keys, v.warps)) for buffer in buffers]
 
         latent = hopper.warpgroup_mma_init(zeros)
@@ -136,9 +137,9 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
             latent, kept = _score_chunk(latent, queries[i * v.planes :], planes, zero)
             values += kept
         # Not before: the fences above would wait for these loads.
+        tile = first_key, across(v.keys, SCORES)
+        bias = read_bias(a, request, rows, tile, keys, v)
         looked_up, fetched = _fetch_tile(a, share, keys, step + 1, looked_up, buffers, v)
-        key = first_key + across(v.keys, SCORES)
-        mask = visible_keys(a, request, rows, key, keys, v)
         scale = take_scale(scales[0], SCORES, v.latent_scale)
         if v.one_scale:
             scores = hopper.warpgroup_mma_wait(0, (latent,) + values + ropes)[0] * scale
@@ -146,13 +147,14 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
             latent, rope = hopper.warpgroup_mma_wait(0, (latent, rope) + values + ropes)[:2]
             scores = latent * scale + rope * take_scale(scales[1], SCORES, v.rope_scale)
 
-        logits = masked_logits(a, request, rows, key, keys, scores * factor[:, None], mask, v)
+        logits = masked_logits(
+            a, request, rows, tile, keys, scores * factor[:, None], bias, True, v
+        )
         softmax, weights, decay = advance_softmax(softmax, logits, scale, v)
         sums = _add_values(sums, decay, weights, values, zero)
 
     total = gl.where(spoiled, float("nan"), gl.sum(softmax.totals, 1))
-    finish(a, share, sums, (softmax.top, total, softmax.unit), v)
-    return True
+    return finish(a, share, sums, (softmax.top, total, softmax.unit), v)
 
 
 @gluon.jit

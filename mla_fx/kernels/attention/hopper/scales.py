@@ -9,9 +9,15 @@ from triton.experimental.gluon import language as gl
 
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import decode_e8m0, unpack
-from mla_fx.kernels.attention.hopper.staging import across, down, first_key_of
+from mla_fx.kernels.attention.hopper.staging import across, down
 from mla_fx.kernels.attention.schedule import Keys, Share
-from mla_fx.kernels.attention.tiles import find_slots, look_up, read_block_scales, read_scales
+from mla_fx.kernels.attention.tiles import (
+    find_slots,
+    first_key_of,
+    look_up,
+    read_block_scales,
+    read_scales,
+)
 
 BLOCK_WORDS = gl.constexpr(8)  # that share one MXFP4 scale
 
@@ -34,7 +40,7 @@ def _offsets(v: gl.constexpr) -> gl.tensor:
 def look_up_scales(
     a: Arguments, share: Share, keys: Keys, step: gl.tensor, v: gl.constexpr
 ) -> gl.tuple:
-    return look_up(a, share.request, keys, first_key_of(keys, step, v), _offsets(v), v)
+    return look_up(a, share, keys, first_key_of(keys, step, v), _offsets(v), v)
 
 
 @gluon.jit
@@ -87,9 +93,9 @@ def take_scale(shared: gl.base_value, layout: gl.constexpr, kind: gl.constexpr) 
 
 
 @gluon.jit
-def share_bias(a: Arguments, bias: gl.tensor) -> gl.base_value:
-    """Takes the bias that `look_up_scales` read."""
-    if a.ptr.bias is not None:
+def share_bias(a: Arguments, bias: gl.tensor, v: gl.constexpr) -> gl.base_value:
+    """Takes a bias by key that `look_up_scales` read. One by row is where it is needed already."""
+    if a.ptr.bias is not None and not v.bias_by_row:
         layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         shared = gl.allocate_shared_memory(gl.float32, bias.shape, layout, bias.to(gl.float32))
     else:
@@ -98,8 +104,11 @@ def share_bias(a: Arguments, bias: gl.tensor) -> gl.base_value:
 
 
 @gluon.jit
-def take_bias(a: Arguments, shared: gl.base_value, layout: gl.constexpr) -> gl.tensor:
-    return shared if a.ptr.bias is None else shared.load(gl.SliceLayout(0, layout))[None, :]
+def take_bias(
+    a: Arguments, shared: gl.base_value, layout: gl.constexpr, v: gl.constexpr
+) -> gl.tensor:
+    by_key: gl.constexpr = a.ptr.bias is not None and not v.bias_by_row
+    return shared.load(gl.SliceLayout(0, layout))[None, :] if by_key else shared
 
 
 @gluon.jit

@@ -9,13 +9,15 @@ from mla_fx.kernels.attention.schedule import Keys, Share
 from mla_fx.kernels.attention.softmax import read_rows
 from mla_fx.kernels.attention.tiles import (
     find_slots,
+    first_key_of,
     join_planes,
     look_up,
     query_planes,
     read_queries,
     words_of_chunk,
 )
-from mla_fx.kernels.attention.work import SCAN_BLOCK, write_share
+from mla_fx.kernels.attention.work import SCAN_BLOCK, sums_stand, write_share
+from mla_fx.kernels.common.renames import async_load
 
 
 @gluon.constexpr_function
@@ -50,11 +52,6 @@ def across(size: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def scan_offsets(v: gl.constexpr) -> gl.tensor:
     return gl.arange(0, SCAN_BLOCK, gl.BlockedLayout([1], [32], [v.warps], [0]))
-
-
-@gluon.jit
-def first_key_of(keys: Keys, step: gl.tensor, v: gl.constexpr) -> gl.tensor:
-    return gl.multiple_of(keys.first + step * v.keys, v.keys)
 
 
 @gluon.jit
@@ -111,7 +108,7 @@ def look_up_tile(
     a: Arguments, share: Share, keys: Keys, step: gl.tensor, v: gl.constexpr
 ) -> gl.tuple:
     offsets = down(v.keys, row_layout(v.keys, v.warps))
-    return look_up(a, share.request, keys, first_key_of(keys, step, v), offsets, v)
+    return look_up(a, share, keys, first_key_of(keys, step, v), offsets, v)
 
 
 @gluon.jit
@@ -130,7 +127,7 @@ def start_copy(
     for i in gl.static_range(len(buffers)):
         pointers, mask = words_of_chunk(a, slots, seen, across(buffers[i].shape[2], layout), i, v)
         tile = buffers[i].index(step % buffers[i].shape[0])
-        hopper.async_copy.async_copy_global_to_shared(tile, pointers, mask)
+        async_load(tile, pointers, mask)
 
 
 @gluon.jit
@@ -151,14 +148,18 @@ def refill(
 @gluon.jit
 def write_chunks(
     a: Arguments, share: Share, chunks: gl.tuple, softmax: gl.tuple, v: gl.constexpr
-) -> None:
+) -> gl.tensor:
+    """Returns whether the result stands."""
     layout: gl.constexpr = chunks[0].type.layout
     softmax = [gl.convert_layout(x, gl.SliceLayout(1, layout)) for x in softmax]
     write_share(a, share, chunks, softmax, down(v.rows, layout), across(v.chunk_columns, layout), v)
+    return sums_stand(chunks, v)
 
 
 @gluon.jit
-def finish(a: Arguments, share: Share, sums: gl.tuple, softmax: gl.tuple, v: gl.constexpr) -> None:
+def finish(
+    a: Arguments, share: Share, sums: gl.tuple, softmax: gl.tuple, v: gl.constexpr
+) -> gl.tensor:
     layout: gl.constexpr = row_layout(v.rows, v.warps)
     chunks = [gl.convert_layout(chunk, layout) for chunk in join_planes(sums, v)]
-    write_chunks(a, share, chunks, softmax, v)
+    return write_chunks(a, share, chunks, softmax, v)

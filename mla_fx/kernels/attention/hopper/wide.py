@@ -21,7 +21,6 @@ from mla_fx.kernels.attention.hopper.staging import (
     down,
     fetch_queries,
     finish,
-    first_key_of,
     look_up_tile,
     product_layout,
     row_layout,
@@ -34,13 +33,16 @@ from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
 from mla_fx.kernels.attention.softmax import (
     advance_softmax,
     begin_softmax,
+    common_range,
+    crosses,
     masked_logits,
+    read_bias,
     read_rows,
     score_factor,
-    visible_keys,
 )
-from mla_fx.kernels.attention.tiles import find_slots, look_up, read_scales
+from mla_fx.kernels.attention.tiles import find_slots, first_key_of, look_up, read_scales
 from mla_fx.kernels.attention.work import for_each_share
+from mla_fx.kernels.common.renames import barrier
 
 SCORING_WARPS = gl.constexpr(4)
 SCORING_REGISTERS = gl.constexpr(136)
@@ -57,6 +59,24 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
+def _read_bias(
+    a: Arguments, share: Share, keys: Keys, first_key: gl.tensor, like: gl.tensor, v: gl.constexpr
+) -> gl.tensor:
+    """In the layout of `like`. A thread reads once for its rows of one token."""
+    GROUPS: gl.constexpr = v.rows // v.bias_group
+    grouped = like.reshape(GROUPS, v.bias_group, v.keys)
+    layout: gl.constexpr = (
+        gl.SliceLayout(1, grouped.type.layout) if v.bias_group > 1 else like.type.layout
+    )
+    rows = read_rows(a, share, down(GROUPS, layout) * v.bias_group, v)
+    bias = read_bias(a, share.request, rows, (first_key, across(v.keys, layout)), keys, v)
+    if v.bias_group > 1:
+        bias = gl.broadcast(bias[:, None, :], grouped)[0].reshape(like.shape)
+        bias = gl.convert_layout(bias, like.type.layout)
+    return bias
+
+
+@gluon.jit
 def _score(
     a: Arguments, share: Share, keys: Keys, queries: gl.tuple, shared: Shared, v: gl.constexpr
 ) -> None:
@@ -67,29 +87,38 @@ def _score(
     factor = score_factor(a, rows, ones)
     zeros = gl.zeros([v.rows, v.keys], gl.float32, layout)
     softmax = begin_softmax(a, zeros, ones, v)
+    common = common_range(rows, keys)
     steps = gl.maximum(gl.cdiv(keys.end - keys.first, v.keys), 0)
     for step in range(steps):
         first_key = first_key_of(keys, step, v)
         zero = unknown_zero(first_key)
         mbarrier.wait(shared.barriers.index(step % 2), step // 2 % 2)
         hopper.fence_async_shared()
+        # The barriers pin the loads here. The fence would wait for them, and after the products
+        # they would queue behind the next tile's copy.
+        if a.ptr.bias is not None:
+            barrier()
+        looked_up = look_up(a, share, keys, first_key, offsets, v)
+        slots, seen = find_slots(a, keys, first_key, offsets, looked_up, v)
+        scale, _ = read_scales(a, slots, seen, v)
+        bias = _read_bias(a, share, keys, first_key, zeros, v)
+        if a.ptr.bias is not None:
+            barrier()
         scores = hopper.warpgroup_mma_init(zeros)
         for i in gl.static_range(len(queries)):
             tile = shared.tiles[i].index(step % 2).permute((1, 0))
             scores = hopper.warpgroup_mma(queries[i].index(zero), tile, scores, is_async=True)
-        looked_up = look_up(a, request, keys, first_key, offsets, v)
-        slots, seen = find_slots(a, keys, first_key, offsets, looked_up, v)
-        scale, _ = read_scales(a, slots, seen, v)
-        key = first_key + offsets
-        mask = visible_keys(a, request, rows, key, keys, v)
         scores = hopper.warpgroup_mma_wait(0, (scores,)) * scale * factor[:, None]
-        logits = masked_logits(a, request, rows, key, keys, scores, mask, v)
+        at_edge = crosses(common, first_key, v)
+        logits = masked_logits(
+            a, request, rows, (first_key, offsets), keys, scores, bias, at_edge, v
+        )
         softmax, weights, decay = advance_softmax(softmax, logits, scale, v)
         mbarrier.wait(shared.barriers.index(WEIGHTS_USED), (step + 1) % 2)
         shared.weights.index(0).store(weights)
         shared.by_row.index(0).store(decay)
         hopper.fence_async_shared()
-        gl.thread_barrier()
+        barrier()
         mbarrier.arrive(shared.barriers.index(WEIGHTS_READY))
     shared.by_row.index(1).store(softmax.top)
     shared.by_row.index(2).store(gl.sum(softmax.totals, 1))
@@ -119,14 +148,14 @@ def _sum(a: Arguments, share: Share, keys: Keys, shared: Shared, v: gl.constexpr
             tile = shared.tiles[i].index(step % 2)
             pending += (hopper.warpgroup_mma(weights, tile, sums[i] * decay, is_async=True),)
         sums = hopper.warpgroup_mma_wait(0, pending + (weights,))[: v.chunks]
-        gl.thread_barrier()
+        barrier()
         mbarrier.arrive(shared.barriers.index(WEIGHTS_USED))
         _refill(a, keys, step + 2, looked_up, shared, v)
     return sums
 
 
 @gluon.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> bool:
+def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
     shared = Shared(
         allocate_tiles(v.dot_dtype, 2, v),
         allocate(v.dot_dtype, 1, v.rows, v.keys),
@@ -136,7 +165,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
     looked_up = look_up_tile(a, share, keys, 0, v), look_up_tile(a, share, keys, 1, v)
     for i in gl.static_range(4):
         mbarrier.init(shared.barriers.index(i), 32 * v.warps if i < 2 else 1)
-    gl.thread_barrier()
+    barrier()
     _refill(a, keys, gl.to_tensor(0), looked_up[0], shared, v)
     queries, _ = stage_queries(fetch_queries(a, share, v), v)
     _refill(a, keys, gl.to_tensor(1), looked_up[1], shared, v)
@@ -151,8 +180,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
     total = gl.where(spoiled, float("nan"), shared.by_row.index(2).load(layout))
     for i in gl.static_range(4):
         mbarrier.invalidate(shared.barriers.index(i))
-    finish(a, share, sums, (top, total, unit), v)
-    return True
+    return finish(a, share, sums, (top, total, unit), v)
 
 
 @gluon.jit
