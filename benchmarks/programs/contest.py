@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+import mla_fx
 from benchmarks import timing
 from benchmarks.attention import distance
 from benchmarks.programs.generator import Program
 from benchmarks.rows import OURS
 from mla_fx import Report
-from mla_fx.backend import compile_graph
 
 STOCK = "Inductor"
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 1e-4}
@@ -36,17 +36,10 @@ def _inputs(program: Program) -> tuple[Any, ...]:
 
 def prepare(program: Program) -> Callable[[], Result]:
     """Compiles and checks. It keeps no tensors, so the GPU is free for the others."""
-    report = Report()
-
-    # This is `backend="mla_fx"` with its report kept: `explain` would compile a second time.
-    def ours(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        compiled, found = compile_graph(module, inputs, None, None, needs_report=True)
-        report.extend(found)
-        return compiled
-
+    before = mla_fx.summary()
     contenders = {
         name: torch.compile(program.run, backend=backend, dynamic=False, fullgraph=True)
-        for name, backend in ((OURS, ours), (STOCK, "inductor"))
+        for name, backend in ((OURS, "mla_fx"), (STOCK, "inductor"))
     }
     args = _inputs(program)
     eager, errors = program.run(*args), {}
@@ -55,6 +48,8 @@ def prepare(program: Program) -> Callable[[], Result]:
             errors[name] = distance(fn(*args), eager)
         if not errors[name] < TOLERANCES[program.dtype]:
             raise AssertionError(f"{name} is wrong: relative error {errors[name]:.2g}")
+    after = mla_fx.summary()
+    report = Report(after.rewrites[len(before.rewrites) :], after.misses[len(before.misses) :], 1)
     return functools.partial(_measure, program, contenders, report, errors)
 
 

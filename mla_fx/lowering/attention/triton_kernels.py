@@ -161,7 +161,7 @@ def _kernel_of(variant: Variant) -> Any:
 
 
 def _compile(
-    function: Any, declaration: Arguments, variant: Variant, arch: str, device: torch.device
+    function: Any, declaration: Arguments, variant: Any, arch: str, device: torch.device
 ) -> Any:
     options: dict[str, Any] = {"num_warps": 4, "num_stages": 1}
     if function not in (schedule_kernel, combine_kernel):
