@@ -56,11 +56,22 @@ def rewrite_exported(
     for spec, output in zip(result.graph_signature.output_specs, outputs, strict=True):  # type: ignore[arg-type]
         if isinstance(output, Node):
             spec.arg = dataclasses.replace(spec.arg, name=output.name)
+    _declare_new_sizes(result)
     result.validate()
     if ours.strict:
         require_a_rewrite(report)
     ledger.warn_of_misses(report)
     return result, report
+
+
+def _declare_new_sizes(program: ExportedProgram) -> None:
+    """A merged loop reads its number of rows, and loading needs the range of every symbol."""
+    for node in program.graph.nodes:
+        if isinstance(size := node.meta.get("val"), torch.SymInt):
+            for symbol in node.meta.get("unbacked_bindings") or ():
+                program.range_constraints.setdefault(
+                    symbol, size.node.shape_env.var_to_range[symbol]
+                )
 
 
 def _drop_type_checks(graph: Graph) -> None:

@@ -1,5 +1,7 @@
 """Sizes of 0 and 1, ranges that the user declared, and graphs with odd tensors in them."""
 
+import io
+
 import pytest
 import torch
 from torch.export import Dim
@@ -75,6 +77,17 @@ def test_an_exported_mask_holds_at_sizes_of_one_and_zero(allowed):
     for tokens, keys in (1, 5), (2, 1), (1, 1), (2, 0):
         args = torch.randn(B, tokens, H, D), torch.randn(B, keys, D)
         assert error_against_eager(module(*args), f, *args) < 2e-5
+
+
+def test_a_saved_ragged_loop_that_ends_in_cat_loads():
+    def f(q, kv, rows, ends):
+        pairs = zip(by_offsets(q, rows), by_offsets(kv, ends))  # noqa: B905
+        return torch.cat([attend(*pair) for pair in pairs])
+
+    args = torch.randn(9, H, D), torch.randn(L, D), *torch.tensor([[0, 4, 5, 8], [0, 7, 9, L]])
+    torch.export.save(exported(f, args), file := io.BytesIO())
+    file.seek(0)
+    assert error_against_eager(torch.export.load(file).module()(*args), f, *args) < 2e-5
 
 
 def run_with_marks(f, calls, marks, **limits):
