@@ -67,9 +67,11 @@ def _divided(size: sympy.Expr) -> sympy.Expr:
 
 def has_effect(node: Node) -> bool:
     """Whether a node must run even if nothing uses its value."""
-    if isinstance(node.target, torch._ops.OpOverload) and arguments(node).get("dropout_p") == 0:
-        return False  # fused attention ops are tagged as random
-    return node.is_impure()
+    if not node.is_impure():
+        return False
+    # Fused attention ops are tagged as random.
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    return not (is_op and arguments(node).get("dropout_p") == 0)
 
 
 def reach(

@@ -119,8 +119,7 @@ class _Module(torch.nn.Module):
 
 def exported(case):
     """Export traces as if sizes were at least 2, and then takes 0 and 1."""
-    least = {"batch": 1, "tokens": 1, "keys": 0}
-    sizes = {name: torch.export.Dim(name, min=size, max=99) for name, size in least.items()}
+    sizes = {name: torch.export.Dim(name, max=99) for name in Sizes._fields}
     shapes = tuple({d: sizes[n] for d, n in names.items()} for names in case.dynamic_dims())
     program = torch.export.export(
         _Module(case.function()), case.arguments(case.sizes), dynamic_shapes=(shapes,)
@@ -128,7 +127,7 @@ def exported(case):
     program, report = mla_fx.rewrite_exported(program)
     function, others = program.module(), [(2, 1, 4), (1, 1, 1), (4, 3, 1), (5, 1, 9)]
     if report.rewrites and "amax" not in str(case):  # which takes no empty row
-        others.append((2, 2, 0))
+        others += [(2, 2, 0), (0, 2, 3), (2, 0, 3)]
     yield from _calls(case, function, _other_sizes(case, *others))
 
 

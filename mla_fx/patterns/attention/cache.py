@@ -15,7 +15,7 @@ from mla_fx.formats import CODE_TYPES
 from mla_fx.patterns.attention.conditions import Condition, conditions
 from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.paging import Paging, paged, unsliced, window_of
-from mla_fx.patterns.facts import arguments, is_tensor, operation, reach, value_of
+from mla_fx.patterns.facts import Facts, arguments, is_tensor, operation, reach, value_of
 from mla_fx.patterns.indexing import Axis, Group, Read, Refusal, Space, axes_of, position_in
 from mla_fx.patterns.movement import RESHAPES, RULES, cast_source, follow, follow_casts, operand
 from mla_fx.patterns.mxfp4 import Dequantised, dequantisation
@@ -287,19 +287,29 @@ def _packed_linear(space: Space, read: Read, name: Hashable) -> Contraction | No
     return Contraction(*operands, index, addend=given["bias"] and Read(given["bias"], (column,)))
 
 
+def _unpacked_from(node: Node) -> list[Node]:
+    unpacks = is_pointwise(node) or operation(node) in (*RULES, aten.index, aten.embedding)
+    return node.all_input_nodes if unpacks else []
+
+
 def stored_types(node: Node) -> set[torch.dtype]:
     """The types of what a tensor is unpacked from by pointwise ops, movement and lookups."""
-
-    def inputs(node: Node) -> list[Node]:
-        unpacks = is_pointwise(node) or operation(node) in (*RULES, aten.index, aten.embedding)
-        return node.all_input_nodes if unpacks else []
-
-    sources = itertools.islice(reach([node], inputs, lambda n: True), _NEAREST_NODES)
+    sources = itertools.islice(reach([node], _unpacked_from, lambda n: True), _NEAREST_NODES)
     return {value_of(source).dtype for source in sources if is_tensor(source)}
 
 
+def _from_codes(facts: Facts) -> set[Node]:
+    """The nodes among whose `stored_types` is one of MXFP4's codes."""
+
+    def users(node: Node) -> list[Node]:
+        return [user for user in node.users if _unpacked_from(user)]
+
+    codes = (n for n in facts.graph.nodes if is_tensor(n) and value_of(n).dtype in CODE_TYPES)
+    return set(reach(codes, users, lambda node: True))
+
+
 def _mxfp4(space: Space, cache: Cache) -> Cache | None:
-    if stored_types(cache.data.node).isdisjoint(CODE_TYPES):
+    if cache.data.node not in space.facts.remembered(_from_codes):
         return None
     column = space.axis("packed column", cache.feature.extent)  # the check splits it into blocks
     try:
