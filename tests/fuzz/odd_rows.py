@@ -55,7 +55,7 @@ class OddRows(Case):
             "scale": torch.rand(batch, H, 1, 1),
             "sink": torch.randn(H, 1, 1),
         }
-        if not keys:
+        if not all(sizes):
             return found
         # What a hidden key holds never counts, so these go where all is visible.
         spoiled = self.pick(["none", "query", "rope", "bias", "scale", "sink", "padding"])
