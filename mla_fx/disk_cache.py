@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from mla_fx.errors import MlaFxWarning
 from mla_fx.torch_internals import source_hash
 
 
@@ -53,5 +54,6 @@ def remember(key: str, **answer: Any) -> None:
         warnings.warn(
             f"mla_fx cannot save what it measured ({error}), so the next process will measure it "
             "again; set MLA_FX_CACHE_DIR to a folder that can be written",
+            MlaFxWarning,
             stacklevel=1,
         )

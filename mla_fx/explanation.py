@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from mla_fx import torch_internals
 from mla_fx.backend import compile_graph
 from mla_fx.options import split_options
-from mla_fx.report import NOWHERE, Miss, Report
+from mla_fx.report import NOWHERE, Miss, Report, with_fallbacks
 from mla_fx.torch_internals import frames
 
 _one_at_a_time = threading.RLock()  # Dynamo's state is global
@@ -80,7 +80,7 @@ def explain(model: Callable[..., Any], **keywords: Any) -> Callable[..., Report]
             reason = _NO_GRAPH + _OR_UNTRACEABLE * (not whole)
             report.misses.append(Miss("graph", reason, definition))
         report.misses += _left_by_dynamo(trial, report.graph_breaks)
-        return report
+        return with_fallbacks(report)
 
     return run
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from mla_fx.errors import MlaFxWarning
-from mla_fx.report import Miss, Report, source_line
+from mla_fx.report import Miss, Report, source_line, with_fallbacks
 from mla_fx.torch_internals import compilation
 
 log = logging.getLogger("mla_fx")
@@ -26,7 +26,7 @@ def summary() -> Report:
     with _lock:
         for report in _reports.values():
             total.extend(report)
-    return total
+    return with_fallbacks(total)
 
 
 def record(report: Report) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mla_fx.kernels.common.trials import gluon_is_on
 from mla_fx.lowering.executor import EXECUTORS, PRECISIONS, Policy
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -17,6 +18,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 class Options:
     policy: Policy
     strict: bool
+    gluon: bool  # it changes what is worth rewriting, so the disk caches must key on it
 
 
 def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
@@ -36,4 +38,4 @@ def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
             rest[name.replace("-", "_")] = value
     autotune = bool(rest.get("max_autotune"))
     policy = Policy(ours["mla_fx.executor"], ours["mla_fx.precision"], autotune)
-    return Options(policy, ours["mla_fx.strict"]), rest
+    return Options(policy, ours["mla_fx.strict"], gluon_is_on()), rest

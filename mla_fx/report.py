@@ -4,10 +4,12 @@ import os
 import re
 import textwrap
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Node
+
+from mla_fx.kernels.common import trials
 
 NOWHERE = "unknown:0"
 
@@ -56,6 +58,17 @@ class Report:
         for graph_break in self.graph_breaks:
             lines += _entry("graph break", 1, *graph_break.split(": ", 1))
         return "\n".join(lines)
+
+
+def with_fallbacks(report: Report) -> Report:
+    """Notes where a Gluon kernel is off. That shows only when a graph runs, after the pass."""
+
+    def noted(rewrite: Rewrite) -> Rewrite:
+        operation = "attention" if rewrite.kind == "mla_attention" else "linear"
+        notes = trials.notes(operation) if rewrite.executor == "triton" else ()
+        return replace(rewrite, notes=rewrite.notes + notes)
+
+    return replace(report, rewrites=[*map(noted, report.rewrites)])
 
 
 def _entry(heading: str, count: int, source: str, *paragraphs: str) -> list[str]:

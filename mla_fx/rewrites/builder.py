@@ -73,6 +73,13 @@ class Builder:
                     self.facts.graph.erase_node(node)
             raise
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[set[Node]]:
+        """Afterwards the set holds what the body added."""
+        count, added = len(self._added), set[Node]()
+        yield added
+        added.update(self._added[count:])
+
     def move_to(self, site: Node) -> None:
         """New nodes go before `site`, on its device and with its source line."""
         self._site = site

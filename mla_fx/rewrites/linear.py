@@ -4,16 +4,18 @@ import torch
 from torch.fx import Node
 
 from mla_fx.formats import FLOAT_TYPES
-from mla_fx.lowering.executor import Policy, choose
+from mla_fx.lowering.executor import Policy
 from mla_fx.lowering.linear.call import LinearCall
 from mla_fx.lowering.linear.problem import LinearProblem, describe
+from mla_fx.lowering.linear.triton_executor import why_no_gain
 from mla_fx.ops.linear import linear
 from mla_fx.patterns import linear as pattern
 from mla_fx.patterns.indexing import Group, Read, axes_of, extent_of, position_in
 from mla_fx.patterns.linear import LinearMatch
 from mla_fx.patterns.products import Factor
+from mla_fx.patterns.refusals import Declined
 from mla_fx.rewrites.builder import Builder
-from mla_fx.rewrites.rule import Outcome, Rule, at_this_call
+from mla_fx.rewrites.rule import Outcome, Rule, at_this_call, choose_for_a_graph
 
 aten = torch.ops.aten
 
@@ -35,7 +37,9 @@ def rewrite(builder: Builder, match: LinearMatch, policy: Policy) -> Outcome:
         match.quantized_activations,
     )
     problem = describe(LinearCall(*at_this_call(builder.facts, call)))
-    choice = choose("linear", problem, policy)
+    choice = choose_for_a_graph("linear", problem, policy)
+    if policy.executor == "auto" and choice.name == "triton" and (cause := why_no_gain(problem)):
+        raise Declined(f"fusing would gain nothing: {cause}")
     out, layout = builder.call(linear, *call, *policy), [*batch, match.rows, match.columns]
     if not complete:
         out = _scale_and_add(builder, out, match, layout)

@@ -11,9 +11,12 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
-from mla_fx.lowering.executor import Choice, Policy
+from mla_fx.lowering.executor import Choice, Policy, choose
 from mla_fx.patterns.facts import SYMBOLIC, Facts, as_expr, value_of
+from mla_fx.patterns.refusals import Declined
 from mla_fx.rewrites.builder import Builder
+
+SizeChanges = dict[sympy.Symbol, sympy.Expr]
 
 _GUESSED_SIZE = 2  # for a size that data decides
 _ANY_OFFSET = 1 << 48
@@ -38,16 +41,26 @@ class Rule(NamedTuple):
     rewrite: Callable[[Builder, Any, Policy], Outcome]
 
 
-def at_this_call(facts: Facts, arguments: Any) -> Any:
+def choose_for_a_graph(operation: str, problem: Any, policy: Policy) -> Choice:
+    """Declines what only the torch executor could run on a GPU, unless the user forces it."""
+    choice = choose(operation, problem, policy)
+    if choice.name == "torch" and policy.executor == "auto" and problem.device.type == "cuda":
+        raise Declined(
+            f"{choice.passed_over['triton']}. Inductor is faster than our torch executor"
+        )
+    return choice
+
+
+def size_at_this_call(facts: Facts, number: Any, changes: SizeChanges | None = None) -> int:
+    hinted = facts.hint(as_expr(number).xreplace(changes or {}))
+    return int(hinted.xreplace(dict.fromkeys(hinted.free_symbols, sympy.Integer(_GUESSED_SIZE))))
+
+
+def at_this_call(facts: Facts, arguments: Any, changes: SizeChanges | None = None) -> Any:
     """An op's arguments with concrete sizes, from which the report learns the executor."""
     mode = FakeTensorMode()
     buffers: dict[Any, torch.Tensor] = {}  # views of one buffer stay so
-
-    def size(number: Any) -> int:
-        hinted = facts.hint(as_expr(number))
-        return int(
-            hinted.xreplace(dict.fromkeys(hinted.free_symbols, sympy.Integer(_GUESSED_SIZE)))
-        )
+    size = functools.partial(size_at_this_call, facts, changes=changes)
 
     @functools.cache
     def tensor(node: Node) -> torch.Tensor:

@@ -7,6 +7,8 @@ import torch
 
 triton = pytest.importorskip("triton")
 
+import mla_fx  # noqa: E402
+from mla_fx.__main__ import main  # noqa: E402
 from mla_fx.kernels import launch  # noqa: E402
 from mla_fx.kernels.common import trials  # noqa: E402
 from mla_fx.lowering.attention import triton_kernels, triton_plan  # noqa: E402
@@ -86,6 +88,19 @@ def test_the_switch(monkeypatch):
     monkeypatch.setenv("MLA_FX_GLUON", "off")
     with pytest.raises(ValueError, match="MLA_FX_GLUON is 'off'"):
         trials.gluon_is_on()
+
+
+def test_explain_and_the_check_say_what_fell_back(device, capsys):
+    def attend(q, kv):
+        return (q @ kv.mT).softmax(-1) @ kv
+
+    with pytest.warns(mla_fx.MlaFxWarning):
+        trials.passes(KERNEL, PLACE, fail)
+    args = torch.randn(2, 4, 32, device=device), torch.randn(2, 9, 32, device=device)
+    (rewrite,) = mla_fx.explain(attend, options={"mla_fx.executor": "triton"})(*args).rewrites
+    assert rewrite.notes == trials.notes() != ()
+    assert main(["check", "--device", "cpu"]) == 0
+    assert "note   the kernel fails with Triton" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("wrong", [1.03, torch.nan])

@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     width: int  # of the latent part
     cache_bits: int
     float32: bool
+    aligned: bool  # so that tiles are copied asynchronously, 16 bytes at a time
     indirect: bool  # a tile's load waits for another load: of page numbers, or of a bias
     scattered: bool  # each key needs a look-up of its own
     many_requests: bool  # so that a program often ends one and starts another
@@ -44,7 +45,8 @@ def tilings(arch: str, work: Workload) -> Iterator[Tiling]:
             warps = 4 if work.width <= 256 and work.cache_bits == 16 else 8
             chunk, stages = (128, 3) if work.scattered else (512, 2)
             yield Tiling(64, 64, chunk, warps, stages, gang=_gang(work, 64))
-        for ahead in (2, 1) if arch.startswith("sm") else (1,):
+        # Unaligned tiles would wait in registers, and spill.
+        for ahead in (0,) if not work.aligned else (2, 1) if arch.startswith("sm") else (1,):
             # Triton divides the stages between a load and the one that it waits for.
             stages = 1 + ahead * (2 if work.indirect and arch.startswith("sm") else 1)
             if work.rows > 16:

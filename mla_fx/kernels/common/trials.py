@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mla_fx import disk_cache
+from mla_fx.errors import MlaFxWarning
 
 T = TypeVar("T")
 
@@ -124,4 +125,4 @@ def _record(subject: Subject, place: Place, failure: str) -> None:
     is_news = message and message not in _failures.values()
     _failures[subject, place] = message
     if is_news:
-        warnings.warn(f"mla_fx: {message}", stacklevel=1)
+        warnings.warn(f"mla_fx: {message}", MlaFxWarning, stacklevel=1)

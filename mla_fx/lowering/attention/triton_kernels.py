@@ -175,29 +175,32 @@ def _compile(
     return compiled(function, (declaration, variant), device, arch, **options)
 
 
-def _suits_hopper_loops(p: AttentionProblem, layouts: Tensors) -> bool:
-    """They copy 16 bytes at a time."""
-    pools = [pool for pool in (layouts.latent, layouts.rope) if pool is not None]
-    return (
-        all(pool.strides[2] == 1 and _alignment(pool) == 16 for pool in pools)
-        and all(pool.shape[2] * pool.dtype.itemsize % 16 == 0 for pool in pools)
-        and torch.float32 not in (p.q_dtype, p.cache_dtype)
-        and (p.cache_dtype in FORMATS or _has_one_scale(p))
+def _is_aligned(layouts: Tensors) -> bool:
+    return all(
+        pool.strides[2] == 1
+        and _alignment(pool) == 16
+        and pool.shape[2] * pool.dtype.itemsize % 16 == 0
+        for pool in (layouts.latent, layouts.rope)
+        if pool is not None
     )
 
 
 def workload_of(p: AttentionProblem, layouts: Tensors) -> Workload:
     tokens = p.tokens_per_request or -(-p.tokens // p.requests)
     paged, page_size = p.has_kv_indices and not p.one_page_each, layouts.latent.shape[1]
+    float32, aligned = torch.float32 in (p.q_dtype, p.cache_dtype), _is_aligned(layouts)
     return Workload(
         rows=tokens * p.heads,
         width=p.latent_width,
         cache_bits=4 if p.cache_dtype == torch.uint8 else 8 * p.cache_dtype.itemsize,
-        float32=torch.float32 in (p.q_dtype, p.cache_dtype),
+        float32=float32,
+        aligned=aligned,
         indirect=paged or p.bias == "key",
         scattered=(paged and (page_size < 64 or page_size.bit_count() > 1)) or p.bias == "key",
         many_requests=p.requests > MANY_REQUESTS,
-        suits_hopper_loops=_suits_hopper_loops(p, layouts),
+        suits_hopper_loops=aligned
+        and not float32
+        and (p.cache_dtype in FORMATS or _has_one_scale(p)),
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mla_fx.kernels.attention.arguments import Sizes, Tensors, Tiling
 from mla_fx.kernels.attention.combine import steps_of_unit
+from mla_fx.kernels.attention.schedule import LEAST_PIECE
 from mla_fx.kernels.attention.tilings import choose_splits
 from mla_fx.kernels.attention.workspace import workspace_words
 from mla_fx.lowering.attention import torch_executor
@@ -150,7 +151,10 @@ def _with_schedule(
     else:
         owners = sizes.requests
         units = owners * -(-sizes.tokens_each * v.heads // v.unit_rows)
-    workers = max(programs // v.gang, 1)
+    # A small problem needs few, and their slots would take more memory than its scores.
+    entries = sizes.entries if problem.has_kv_indptr else sizes.entries_each
+    most_cost = units * (-(-entries * sizes.page_size // v.keys) + v.start_cost)
+    workers = max(min(programs // v.gang, -(-most_cost // LEAST_PIECE.value)), 1)
     # Each part of a unit but the first brings this many programs to its merge.
     parts = max(workers // units, 2)
     hands = max(-(-steps_of_unit(parts, v.rows, v.padded_width) // (parts - 1)), 3)

@@ -15,10 +15,9 @@ from mla_fx.lowering.executor import bucket
 from mla_fx.lowering.linear import torch_executor, triton_kernels
 from mla_fx.lowering.linear.call import LinearCall
 from mla_fx.lowering.linear.problem import Layout, LinearProblem, describe
+from mla_fx.lowering.linear.triton_executor import MOST_FUSED_ROWS
 from mla_fx.torch_internals import allocator
 
-# With more rows, expanding the weight once and calling the vendor's GEMM is faster.
-MOST_FUSED_ROWS = 256
 TILINGS_SEARCHED = 8
 
 
