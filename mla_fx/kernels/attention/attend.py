@@ -83,7 +83,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.const
     queries, factor = query_planes(chunks, rows, v)
     q_latent, q_rope = queries[: v.chunks * v.planes], queries[v.chunks * v.planes :]
     factor = score_factor(a, rows, factor)[:, None]
-    common = common_range(rows, keys)
+    common = common_range(rows, keys, v)
     spoiled = has_bad_page(a, share, keys, scan, v)
     zeros = tl.zeros([v.rows, v.keys], tl.float32)
     softmax = begin_softmax(a, zeros, tl.full([v.rows], 1.0, tl.float32), v)

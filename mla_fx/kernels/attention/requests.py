@@ -31,6 +31,19 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def uniform(x: tl.tensor, v: tl.constexpr) -> tl.tensor:
+    """Shows ptxas that a warp agrees on the result of a reduction.
+
+    Else no code after a branch on it gets uniform registers, which wgmma's descriptors need.
+    """
+    x = tl.cast(x, tl.int32)
+    if v.cuda_arch >= 90:
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        x = tl.inline_asm_elementwise(shuffle, "=r,r", [x], tl.int32, False, 1)
+    return x
+
+
+@triton.jit
 def _read_index(
     pointer: tl.tensor, strides: tl.tuple, position: tl.tensor, low: tl.tensor, high: tl.tensor
 ) -> tl.tensor:
@@ -119,8 +132,8 @@ def keys_of_rows(
     else:
         nth = tl.minimum(first_row + offsets, last_row) // v.heads
         starts, ends = keys_of_token(a, request, nth, v)
-        end = tl.max(tl.where(starts < ends, ends, 0))
-        start = tl.minimum(tl.min(tl.where(starts < ends, starts, MOST_KEYS)), end)
+        end = uniform(tl.max(tl.where(starts < ends, ends, 0)), v)
+        start = uniform(tl.minimum(tl.min(tl.where(starts < ends, starts, MOST_KEYS)), end), v)
     return start, end
 
 

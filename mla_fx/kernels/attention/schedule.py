@@ -20,6 +20,7 @@ from mla_fx.kernels.attention.requests import (
     page_named,
     read_entry,
     read_request,
+    uniform,
 )
 from mla_fx.kernels.attention.workspace import RECORD, follow_previous_kernel, records, schedule
 
@@ -117,11 +118,11 @@ def _cut_line(a: Arguments, offsets: tl.tensor, v: tl.constexpr) -> tl.tuple:
         sums += cost
         counts += (cost > 0).to(tl.int32)
         largest = tl.maximum(largest, cost)
-    total, units = tl.sum(sums), tl.sum(counts)
+    total, units = uniform(tl.sum(sums), v), uniform(tl.sum(counts), v)
     piece = tl.maximum(tl.cdiv(total, a.size.workers), LEAST_PIECE)
     # Units of much the same cost get a whole number of workers each, so that none starts twice.
     workers_each = tl.maximum(a.size.workers // tl.maximum(units, 1), 1)
-    padded_piece = tl.maximum(tl.cdiv(tl.max(largest), workers_each), LEAST_PIECE)
+    padded_piece = tl.maximum(tl.cdiv(uniform(tl.max(largest), v), workers_each), LEAST_PIECE)
     pitch = 0
     if (units <= a.size.workers) & (padded_piece <= piece + piece // 32 + v.start_cost):
         total, piece, pitch = units * workers_each, 1, workers_each
@@ -140,8 +141,8 @@ def find_piece(a: Arguments, worker: tl.tensor, offsets: tl.tensor, v: tl.conste
     while (unit == base) & (base < a.size.units):
         span = span_of(read_unit(a, offsets + base, v)[0], pitch)
         passed = unit_begin + tl.cumsum(span, 0) <= begin
-        unit += tl.sum(passed.to(tl.int32))
-        unit_begin += tl.sum(tl.where(passed, span, 0))
+        unit += uniform(tl.sum(passed.to(tl.int32)), v)
+        unit_begin += uniform(tl.sum(tl.where(passed, span, 0)), v)
         base += offsets.shape[0]
     return piece, pitch, tl.minimum(begin + piece, total), unit, unit_begin
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import SHIFT
-from mla_fx.kernels.attention.requests import Request, keys_of_token
+from mla_fx.kernels.attention.requests import Request, keys_of_token, uniform
 from mla_fx.kernels.attention.schedule import Keys, Share
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -83,11 +83,11 @@ def read_bias(
 
 
 @triton.jit
-def common_range(rows: Rows, keys: Keys) -> tl.tuple:
+def common_range(rows: Rows, keys: Keys, v: tl.constexpr) -> tl.tuple:
     """The keys that lie within every row's range. Tiles inside it need no comparison of bounds."""
     start = tl.max(rows.start, 0) if len(rows.start.shape) == 1 else rows.start
     end = tl.min(rows.end, 0) if len(rows.end.shape) == 1 else rows.end
-    return start, tl.minimum(end, keys.end)
+    return uniform(start, v), uniform(tl.minimum(end, keys.end), v)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import code_table_is_e2m1, shift_lost_nothing
+from mla_fx.kernels.attention.requests import uniform
 from mla_fx.kernels.attention.results import write_lse, write_output
 from mla_fx.kernels.attention.schedule import (
     Share,
@@ -26,16 +27,6 @@ from mla_fx.kernels.attention.workspace import (
 )
 
 SCAN_BLOCK = tl.constexpr(512)
-
-
-@triton.jit
-def _uniform(x: tl.tensor, v: tl.constexpr) -> tl.tensor:
-    """Shows ptxas that a warp agrees. Else no loop that depends on it gets uniform registers."""
-    x = tl.cast(x, tl.int32)
-    if v.cuda_arch >= 90:
-        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-        x = tl.inline_asm_elementwise(shuffle, "=r,r", [x], tl.int32, False, 1)
-    return x
 
 
 @triton.jit
@@ -82,13 +73,13 @@ def sums_stand(sums: tl.tuple, v: tl.constexpr) -> tl.tensor:
     """Whether the variant's short cuts did no harm."""
     stand = True
     if v.shifted:
-        stand = _uniform(shift_lost_nothing(sums), v) == 1
+        stand = uniform(shift_lost_nothing(sums), v) == 1
     elif v.reads_unseen_slots:
         total = sums[0]
         for i in tl.static_range(1, len(sums)):
             total += sums[i]
         total = tl.sum(tl.sum(total, 1), 0)
-        stand = _uniform(total == total, v) == 1
+        stand = uniform(total == total, v) == 1
     return stand
 
 

@@ -87,7 +87,7 @@ def _score(
     factor = score_factor(a, rows, ones)
     zeros = gl.zeros([v.rows, v.keys], gl.float32, layout)
     softmax = begin_softmax(a, zeros, ones, v)
-    common = common_range(rows, keys)
+    common = common_range(rows, keys, v)
     steps = gl.maximum(gl.cdiv(keys.end - keys.first, v.keys), 0)
     for step in range(steps):
         first_key = first_key_of(keys, step, v)
