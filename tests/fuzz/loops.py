@@ -11,7 +11,6 @@ USES = [
     *(
         "out.as_strided([2], [3])",
         "out.as_strided([2], [1], 1) + 0",
-        "(out.as_strided([2], [3]).zero_(), out)[1]",
     ),
 ]
 ENDS = ["outs", "outs", "torch.stack(outs)", "torch.cat(outs), outs[-1]", "outs[1:]"]

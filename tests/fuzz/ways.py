@@ -44,7 +44,17 @@ def watching(with_the_pass):
 def _calls(case, compiled, all_sizes):
     for sizes in all_sizes:
         args = case.arguments(sizes)
+        if 0 in sizes and not _runs_eagerly(case, args):
+            continue
         yield args, compiled(*copy.deepcopy(args))
+
+
+def _runs_eagerly(case, args):
+    try:
+        case.function()(*copy.deepcopy(args))
+    except (IndexError, RuntimeError):  # a maximum or a view of no elements
+        return False
+    return True
 
 
 def _other_sizes(case, *others):
@@ -126,7 +136,7 @@ def exported(case):
     )
     program, report = mla_fx.rewrite_exported(program)
     function, others = program.module(), [(2, 1, 4), (1, 1, 1), (4, 3, 1), (5, 1, 9)]
-    if report.rewrites and "amax" not in str(case):  # which takes no empty row
+    if report.rewrites:  # an exported softmax that stays is spelled out, and takes no empty row
         others += [(2, 2, 0), (0, 2, 3), (2, 0, 3)]
     yield from _calls(case, function, _other_sizes(case, *others))
 
