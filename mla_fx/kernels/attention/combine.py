@@ -45,32 +45,34 @@ def _merge(
     COLUMNS: tl.constexpr = columns_of_step(PARTS, v.padded_width)
     STEPS_A_ROW: tl.constexpr = v.padded_width // COLUMNS
     for step in range(first_step, tl.cdiv(tl.minimum(rows, v.rows), ROWS) * STEPS_A_ROW, programs):
-        row = step // STEPS_A_ROW * ROWS + tl.arange(0, ROWS)
-        column = step % STEPS_A_ROW * COLUMNS + tl.arange(0, COLUMNS)
+        top_row, left_column = step // STEPS_A_ROW * ROWS, step % STEPS_A_ROW * COLUMNS
+        row, column = tl.arange(0, ROWS) + top_row, tl.arange(0, COLUMNS) + left_column
         top = tl.full([ROWS], float("-inf"), tl.float32)
         total, sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
         for first_part in range(0, parts if PARTS > 4 else 1, PARTS):
-            part = tl.arange(0, PARTS)[None, :] + first_part
+            part = tl.arange(0, PARTS)[:, None] + first_part
             slot = first_slot + part
             if v.scheduled:  # a worker's even slot continues a unit, and its odd slot begins one
                 slot = first_slot + (2 * part + (part == 0).to(tl.int32)) * v.gang
-            source = slot * v.rows + row[:, None]
-            present = (part < parts) & (row < rows)[:, None]
-            pointers = partials(a) + source[:, :, None] * v.latent_width + column[None, None, :]
-            mask = present[:, :, None] & (column < v.latent_width)[None, None, :]
-            values = tl.load(pointers, mask, 0.0).to(tl.float32)
+            # Read as three dimensions, Triton 3.7 and later would deal the parts to the warps.
+            flat = tl.arange(0, ROWS * COLUMNS)[None, :]
+            at_row, at_column = flat // COLUMNS + top_row, flat % COLUMNS + left_column
+            pointers = partials(a) + (slot * v.rows + at_row) * v.latent_width + at_column
+            mask = (part < parts) & (at_row < rows) & (at_column < v.latent_width)
+            values = tl.load(pointers, mask, 0.0).to(tl.float32).reshape(PARTS, ROWS, COLUMNS)
+            source = slot * v.rows + row[None, :]
+            present = (part < parts) & (row < rows)[None, :]
             tops = tl.load(stats(a, v) + source * STATS, present, float("-inf"))
             totals = tl.load(stats(a, v) + source * STATS + 1, present, 0.0)
             scales = tl.load(stats(a, v) + source * STATS + 2, present, 0.0)
-            new_top = tl.maximum(top, tl.max(tops, 1))
-            decay, weights = exp_below(top, new_top), exp_below(tops, new_top[:, None])
-            total = total * decay + tl.sum(weights * totals, 1)
-            sums = sums * decay[:, None] + tl.sum(values * (weights * scales)[:, :, None], 1)
+            new_top = tl.maximum(top, tl.max(tops, 0))
+            decay, weights = exp_below(top, new_top), exp_below(tops, new_top[None, :])
+            total = total * decay + tl.sum(weights * totals, 0)
+            sums = sums * decay[:, None] + tl.sum(values * (weights * scales)[:, :, None], 0)
             top = new_top
         if_empty = float("nan") if v.nan_if_empty else 0.0
         write_output(a, first_row + row, column, row < rows, sums, 1.0, total, if_empty, v)
-        first_column = step % STEPS_A_ROW == 0
-        write_lse(a, first_row + row, (row < rows) & first_column, top, total)
+        write_lse(a, first_row + row, (row < rows) & (left_column == 0), top, total)
 
 
 @triton.jit

@@ -43,8 +43,8 @@ def tilings(arch: str, work: Workload) -> Iterator[Tiling]:
         columns = 128 if work.cache_bits == 16 or work.scattered else 256
         if arch == "sm90" and work.rows > 32:  # wgmma takes 64 rows
             warps = 4 if work.width <= 256 and work.cache_bits == 16 else 8
-            chunk, stages = (128, 3) if work.scattered else (512, 2)
-            yield Tiling(64, 64, chunk, warps, stages, gang=_gang(work, 64))
+            chunk = 128 if work.scattered else 256 if work.cache_bits == 8 else 512
+            yield Tiling(64, 64, chunk, warps, 2 + work.indirect, gang=_gang(work, 64))
         # Unaligned tiles would wait in registers, and spill.
         for ahead in (0,) if not work.aligned else (2, 1) if arch.startswith("sm") else (1,):
             # Triton divides the stages between a load and the one that it waits for.

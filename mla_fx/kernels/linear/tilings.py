@@ -23,6 +23,11 @@ class Tiling(NamedTuple):
         """For each split."""
         return batch * -(-rows // self.rows) * -(-columns // self.columns)
 
+    @property
+    def step_bytes(self) -> int:
+        """Of shared memory, for one stage of the pipelined kernel."""
+        return self.blocks * (self.columns * (16 + 4) + self.rows * 64)
+
     def steps(self, blocks: int) -> int:
         return -(-blocks // (self.blocks * self.splits))
 
@@ -96,7 +101,7 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
 
 def _stages(tiling: Tiling, programs_each: int, shared_memory: int) -> tuple[int, int]:
     """How many steps are in flight, or 0 if too few fit, and how many programs run side by side."""
-    step_bytes = tiling.blocks * (tiling.columns * (16 + 4) + tiling.rows * 64)
+    step_bytes = tiling.step_bytes
     fewest = 3 if tiling.kernel == "wgmma" else 2
     stages = min((shared_memory - _RESERVED_BYTES) // 2 // step_bytes, 4)
     if programs_each == 1 or stages < fewest:

@@ -46,6 +46,8 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     constants = t.rows, t.columns, t.blocks, t.stages, t.kernel == "wgmma"
     constants += _entries(p), _overlaps(arch)
     options = {"num_warps": t.warps, "launch_pdl": _overlaps(arch)}
+    if t.kernel == "mma" and t.stages * t.step_bytes > 128 * 1024:
+        options["maxnreg"] = 255  # else ptxas may spill, to make room for a CTA that cannot fit
     return _launch(pipelined_kernel, (declared,), constants, grid, p.device, arch, options)
 
 
