@@ -1,4 +1,4 @@
-"""Latent attention written in plain PyTorch: decode, quantised and paged caches, and prefill."""
+"""Latent attention written in plain PyTorch: decode, quantized and paged caches, and prefill."""
 
 import functools
 import re

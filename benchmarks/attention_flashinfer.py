@@ -15,7 +15,7 @@ def installed():
 
 
 def contender(model, q, *cache):
-    """A function and its arguments. A quantised cache is dequantised for it beforehand."""
+    """A function and its arguments. A quantized cache is dequantized for it beforehand."""
     from flashinfer.mla import BatchMLAPagedAttentionWrapper
 
     batch, heads, shape = len(q), q.shape[-2], (*q.shape[:-1], LATENT)

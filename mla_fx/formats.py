@@ -66,7 +66,7 @@ def dequantize_mxfp4(
 
 
 def quantize_mxfp4(values: Tensor, scale_rule: str = "floor") -> tuple[Tensor, Tensor]:
-    """Values [..., K] as uint8 codes and scales. The Triton quantiser agrees bit for bit."""
+    """Values [..., K] as uint8 codes and scales. The Triton quantizer agrees bit for bit."""
     blocks = values.float().contiguous().unflatten(-1, (values.shape[-1] // BLOCK, BLOCK))
     bits = blocks.view(torch.int32)
     # As integers, sizes keep their order, and NaN and infinity come last.

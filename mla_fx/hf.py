@@ -25,7 +25,7 @@ _TINY = torch.finfo(torch.float32).tiny
 class FP8Cache(StaticCache):
     """A static cache of MLA latents in FP8, at about half the memory of bf16.
 
-    It dequantises in plain PyTorch, which `backend="mla_fx"` fuses into the attention kernel.
+    It dequantizes in plain PyTorch, which `backend="mla_fx"` fuses into the attention kernel.
 
     `scales="token"` scales each token's latent and rope part by its own largest value, so an
     outlier costs only that token precision. `scales="tensor"` has one scale a layer, which AITER

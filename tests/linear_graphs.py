@@ -1,4 +1,4 @@
-"""The plainest dequantisation, and what tests ask of a rewritten linear."""
+"""The plainest dequantization, and what tests ask of a rewritten linear."""
 
 import torch
 

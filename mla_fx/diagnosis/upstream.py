@@ -15,7 +15,7 @@ from mla_fx.patterns.terms import is_pointwise
 
 aten = torch.ops.aten
 
-_NEARBY = 200  # nodes: further than any dequantisation, and not down all of a model's layers
+_NEARBY = 200  # nodes: further than any dequantization, and not down all of a model's layers
 _PARTS = (operator.getitem, aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind)
 _GATHERS = (aten.index, aten._unsafe_index, aten.index_select, aten.embedding, aten.gather)
 WRITES = (aten.index_put, aten.slice_scatter, aten.select_scatter, aten.scatter, aten.index_copy)

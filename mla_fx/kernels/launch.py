@@ -117,7 +117,7 @@ class CompiledKernel:
         self._fast_launch: Any = None
 
     def load(self, fast: bool | None = None) -> int:
-        """Load onto the current device, and return the registers that a program takes."""
+        """Load onto the current device, and return the registers that a CTA takes."""
         if fast is None:
             place = trials.Place(torch.device("cuda", torch.cuda.current_device()), self._arch)
             fast = trials.passes(FAST_LAUNCHER, place, lambda: probe(place, fast=True))

@@ -15,7 +15,7 @@ COMPILER = trials.Subject("Triton's compiler interface", "plain PyTorch", None)
 class Gpu(NamedTuple):
     arch: str  # "sm90", "gfx942", ...; "interpreter" for Triton's interpreter on the CPU
     multiprocessors: int
-    shared_memory: int  # bytes that one program may use
+    shared_memory: int  # bytes that one CTA may use
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Launches the quantiser. Importing this imports Triton."""
+"""Launches the quantizer. Importing this imports Triton."""
 
 import contextlib
 
@@ -11,14 +11,14 @@ from mla_fx.kernels.quantize import quantize_kernel
 from mla_fx.lowering.device import gpu
 from mla_fx.lowering.linear.triton_kernels import Launch
 
-BLOCKS_A_PROGRAM = 128
+BLOCKS_A_CTA = 128
 
 
 def quantize_launch(values: Tensor, scale_rule: str, arch: str) -> Launch:
     pointers = pointer(values.dtype, 16), pointer(torch.uint8, 16), pointer(torch.uint8, 16)
-    constants = SCALE_RULES[scale_rule], LARGEST_SCALE, BLOCKS_A_PROGRAM
+    constants = SCALE_RULES[scale_rule], LARGEST_SCALE, BLOCKS_A_CTA
     kernel = compiled(quantize_kernel, (*pointers, Value("i64"), *constants), values.device, arch)
-    grid = -(-values.numel() // (BLOCK * BLOCKS_A_PROGRAM)), 1
+    grid = -(-values.numel() // (BLOCK * BLOCKS_A_CTA)), 1
     return Launch(kernel, grid, (None,) * len(constants))
 
 

@@ -47,7 +47,7 @@ class MXFP4Linear(nn.Module):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, scale_rule: str = "floor") -> "MXFP4Linear":
-        """A quantised copy. `scale_rule` is that of `mla_fx.ops.quantize_mxfp4`."""
+        """A quantized copy. `scale_rule` is that of `mla_fx.ops.quantize_mxfp4`."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"MXFP4Linear.from_linear: got a {type(linear).__name__}, not a Linear")
         packed = PackedWeight(*quantize_mxfp4(linear.weight, scale_rule=scale_rule), linear.bias)
@@ -82,7 +82,7 @@ class MXFP4Linear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """A dequantised copy, for code that reads a linear's weight. Writing to it does nothing."""
+        """A dequantized copy, for code that reads a linear's weight. Writing to it does nothing."""
         return dequantize_mxfp4(self.codes, self.scales, self._dtype)
 
     def extra_repr(self) -> str:

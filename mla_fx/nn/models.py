@@ -15,7 +15,7 @@ def convert_linears(
     *,
     scale_rule: str = "floor",
 ) -> list[str]:
-    """Quantises, in place, each `nn.Linear` that `filter(name, linear)` accepts. Returns the names.
+    """Quantizes, in place, each `nn.Linear` that `filter(name, linear)` accepts. Returns the names.
 
     Subclasses of `nn.Linear` are left alone, since they may compute something else.
     """
@@ -105,7 +105,7 @@ def _check_plain(state: Mapping[str, Tensor], plain: Mapping[str, Tensor], stric
                 f"{key} has shape {list(given.shape)}, but the model's is {list(have.shape)}"
             )
         if given.dtype != have.dtype and given.itemsize == 1 and have.is_floating_point():
-            raise ValueError(f"{key} is {given.dtype}, a quantised format other than MXFP4")
+            raise ValueError(f"{key} is {given.dtype}, a quantized format other than MXFP4")
     loaded = {id(state[key]) for key in state.keys() & plain.keys()}  # tied weights are saved once
     missing = [key for key, tensor in state.items() if id(tensor) not in loaded]
     unexpected = [key for key in plain if key not in state]

@@ -43,7 +43,7 @@ def check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tenso
     check_tensor("q_rope", q_rope, (tokens, heads, "R"), (q_latent.dtype,), device)
     if width == 0:
         raise bad_value("q_latent has a width of 0")
-    unquantised = (q_latent.dtype,) if q_latent.element_size() == 2 else FLOAT_TYPES
+    unquantized = (q_latent.dtype,) if q_latent.element_size() == 2 else FLOAT_TYPES
     mxfp4 = getattr(latent, "dtype", None) in MXFP4_TYPES
     if mxfp4 and (width % BLOCK or q_rope.shape[2] % BLOCK):
         raise bad_value(
@@ -51,7 +51,7 @@ def check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tenso
             f"needs multiples of {BLOCK}"
         )
     stored = 2 if mxfp4 else 1
-    types = unquantised + FP8_DTYPES + MXFP4_TYPES
+    types = unquantized + FP8_DTYPES + MXFP4_TYPES
     check_tensor("latent_cache", latent, ("pages", "page_size", width // stored), types, device)
     shape = latent.shape[0], latent.shape[1], q_rope.shape[2] // stored
     check_tensor("rope_cache", rope, shape, (latent.dtype,), device)

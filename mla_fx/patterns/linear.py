@@ -1,4 +1,4 @@
-"""A product with a dequantised MXFP4 weight, and the bias and cast that follow it."""
+"""A product with a dequantized MXFP4 weight, and the bias and cast that follow it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from mla_fx.formats import CODE_TYPES, FLOAT_TYPES, TABLE_SHAPES
 from mla_fx.patterns.facts import Facts, is_tensor, operation, value_of
 from mla_fx.patterns.indexing import Group, Read, Refusal, Space, axes_of, position_in
 from mla_fx.patterns.movement import RESHAPES, Keep, cast_source, follow, lookup, operand
-from mla_fx.patterns.mxfp4 import Dequantised, dequantisation
+from mla_fx.patterns.mxfp4 import Dequantized, dequantization
 from mla_fx.patterns.mxfp4_activations import is_rounded_to_mxfp4
 from mla_fx.patterns.products import MATMULS, Contraction, Factor, contraction
 
@@ -41,7 +41,7 @@ class LinearMatch:
 
     result: Read
     x: Read
-    weight: Dequantised
+    weight: Dequantized
     gather: Gather | None
     batch: Group  # both operands vary along these
     rows: Group
@@ -165,7 +165,7 @@ def _match(space: Space, site: Node, end: Node, weight_side: int) -> LinearMatch
     depth = tuple(axis for axis in weight.axes if axis in axes_of(product.index))
     if len(depth) != len(axes_of(product.index)):
         raise Refusal("the weight is the same along the summed dimension, so it is not MXFP4")
-    packed = dequantisation(space, weight, position_in(depth), TABLE_SHAPES)
+    packed = dequantization(space, weight, position_in(depth), TABLE_SHAPES)
 
     own = (*(gather.indices.axes if gather else ()), *packed.codes.axes, *packed.scales.axes)
     varying = [axis for axis in dict.fromkeys(own) if axis in result.axes]
@@ -241,7 +241,7 @@ def _meeting_type(x: torch.dtype, weight: torch.dtype, site: Node) -> torch.dtyp
 
 
 def _before_gather(space: Space, read: Read, depth: Group) -> tuple[Read, Gather | None]:
-    """Through `dequantised_experts[chosen]`. The same choice is then made among the packed ones."""
+    """Through `dequantized_experts[chosen]`. The same choice is then made among the packed ones."""
     found = lookup(read)
     if found is None or len(found.indices) != 1 or {*found.indices[0].axes} & {*depth}:
         return read, None

@@ -42,7 +42,7 @@ def follow(space: Space, read: Read, keep: Keep = ()) -> Read:
 
 
 def cast_source(read: Read) -> Read | None:
-    """The input of a cast between floating types that does not quantise to 8 bits."""
+    """The input of a cast between floating types that does not quantize to 8 bits."""
     if operation(read.node) not in (prims.convert_element_type, aten._to_copy, aten.copy):
         return None
     source: Any = read.node.args[operation(read.node) is aten.copy]

@@ -1,4 +1,4 @@
-"""Is this value dequantised MXFP4? Decided by structure first, and then by evaluation.
+"""Is this value dequantized MXFP4? Decided by structure first, and then by evaluation.
 
 Structure: with k = 32 * block + 2 * byte + nibble, an element may depend only on the code byte at
 (block, byte) and the scale byte at (block). Evaluation: that dependence is run on all 256 x 256
@@ -32,7 +32,7 @@ _LAYOUT = (
 )
 
 
-class Dequantised(NamedTuple):
+class Dequantized(NamedTuple):
     """The reads use the caller's other axes. Along K, they use `code_axes` and `scale_axes`."""
 
     codes: Read  # of a type in CODE_TYPES
@@ -48,9 +48,9 @@ class Digits(NamedTuple):
     nibble: Group
 
 
-def dequantisation(
+def dequantization(
     space: Space, read: Read, k: sympy.Expr, table_shapes: Sequence[tuple[int, ...]] = ((16,),)
-) -> Dequantised:
+) -> Dequantized:
     """The packed tensors behind `read`, in which the index `k` runs from 0 along the blocks.
 
     Call it within `space.solve`, since it splits the axes of `k`. It raises `Refusal`.
@@ -61,7 +61,7 @@ def dequantisation(
 
 def unpacked_from(
     space: Space, read: Read, digits: Digits, table_shapes: Sequence[tuple[int, ...]] = ()
-) -> Dequantised:
+) -> Dequantized:
     block, byte, nibble = digits
     halves = [read.at({nibble[0]: sympy.Integer(half)}) for half in (0, 1)]
     tracer = Tracer(space, table_shapes)
@@ -87,7 +87,7 @@ def unpacked_from(
         kind = None if table is None else (space.shape(table), value_of(table).dtype)
         reason = _difference(low, high, codes.dtype, scales.dtype, kind)
         if reason is None:
-            return Dequantised(codes, scales, block + byte, block, table)
+            return Dequantized(codes, scales, block + byte, block, table)
         reasons.append(reason)
     unknown = [value for value in values if tracer.step(value) is None]
     raise Refusal(reasons[0] if reasons else _why_not_two_bytes(space, unknown, block, byte))
@@ -158,7 +158,7 @@ def _why_not_two_bytes(space: Space, unknown: list[Value], block: Group, byte: G
         if node.op != "placeholder":
             name = getattr(operation(node), "__name__", node.name)
             return (
-                f"the dequantisation goes through {name} ({source_line(node)}); between the bytes "
+                f"the dequantization goes through {name} ({source_line(node)}); between the bytes "
                 "and the product, use only pointwise ops, reshapes and table lookups"
             )
         if {*value.axes} & {*byte} and not dtype.is_floating_point:
@@ -213,7 +213,7 @@ def _difference(
                 or _first_difference(torch.cat([want[:120], got[120:135], want[135:]]), want)
             )
         except (IndexError, RuntimeError) as error:
-            return f"the dequantisation fails for some bytes ({error}); MXFP4 allows all of them"
+            return f"the dequantization fails for some bytes ({error}); MXFP4 allows all of them"
 
 
 def _usual_table(shape: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,7 @@
 """Has the graph rounded its own activations to MXFP4?
 
 It may pack them and unpack them again, or round them in floating point without packing. Either way
-the graph keeps that code. The answer only tells an executor that quantising them again is exact.
+the graph keeps that code. The answer only tells an executor that quantizing them again is exact.
 """
 
 import functools
@@ -24,7 +24,7 @@ _NEAREST_NODES = 150
 
 
 def is_rounded_to_mxfp4(space: Space, read: Read, k: sympy.Expr) -> bool:
-    if not set(axes_of(k)) <= set(read.axes) or not _may_be_quantised(read):
+    if not set(axes_of(k)) <= set(read.axes) or not _may_be_quantized(read):
         return False
     digits = split_into_blocks(space, k)
     try:
@@ -34,7 +34,7 @@ def is_rounded_to_mxfp4(space: Space, read: Read, k: sympy.Expr) -> bool:
     return True
 
 
-def _may_be_quantised(read: Read) -> bool:
+def _may_be_quantized(read: Read) -> bool:
     """Cheap: nearly all activations fail here."""
     nodes = [read.node]
     for node in nodes:

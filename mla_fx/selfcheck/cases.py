@@ -71,7 +71,7 @@ def _aiter_cases(device: torch.device, fp8: torch.dtype) -> Iterator[Case]:
         shape = paged_fp8._replace(lengths=(keys - 3,) * requests, slots_each=keys)
         yield Case(f"FP8 decode, {requests} x {keys} keys", functools.partial(_attention, shape))
     run = functools.partial(_attention, paged_fp8)
-    yield Case("FP8 decode, queries quantised", run, FP8_TOLERANCE, "fast")
+    yield Case("FP8 decode, queries quantized", run, FP8_TOLERANCE, "fast")
     if arch in allow_list.GEMM_ARCHS:
         for sizes in settings.GEMM:
             name = "MXFP4 linear, " + " x ".join(map(str, sizes))

@@ -235,10 +235,10 @@ def test_queries_in_any_layout_and_left_unchanged(amd):
         assert torch.equal(q_latent, before)
 
 
-def test_fast_quantises_the_queries_but_never_the_cache(amd):
-    quantised = make_call([30, 9], cache=amd.fp8, scales="shared")
-    assert check(amd, quantised)[1:3] == ("bf16", "fp8")
-    assert check(amd, quantised, "fast")[1:3] == ("fp8", "fp8")
+def test_fast_quantizes_the_queries_but_never_the_cache(amd):
+    quantized = make_call([30, 9], cache=amd.fp8, scales="shared")
+    assert check(amd, quantized)[1:3] == ("bf16", "fp8")
+    assert check(amd, quantized, "fast")[1:3] == ("fp8", "fp8")
     assert check(amd, make_call([30, 9]), "fast")[1:3] == ("bf16", "bf16")
 
 

@@ -92,7 +92,7 @@ def test_a_static_scale_for_the_queries_through_the_whole_of_inductor(amd):
 
 
 @pytest.mark.parametrize("precision, queries_in", [("full", "bf16"), ("fast", "fp8")])
-def test_only_fast_quantises_queries(amd, precision, queries_in):
+def test_only_fast_quantizes_queries(amd, precision, queries_in):
     args = queries(), torch.randn(2, 21, D).to(amd.fp8), torch.tensor(0.6)
     kernel = through_aiter(
         amd,

@@ -52,7 +52,7 @@ def main(arch, shared_memory, *names):
         report[name] = kernels and {
             "shared_memory": [kernel.shared_memory for kernel in kernels[1:] if kernel],
             "stages": kernels.variant.stages,
-            "by_hand": kernels.variant.by_hand,
+            "gluon": kernels.variant.gluon,
             "wide_loads": ptx.count("ld.global.b16") < 64,
             "tensor_cores": any(
                 instruction in ptx + kernels.attend.binary.asm.get("amdgcn", "")

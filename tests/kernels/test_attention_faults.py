@@ -84,7 +84,7 @@ def test_launches_are_reused_only_for_equal_layouts_and_numbers(device):
         known += bool(changes)
 
 
-def test_more_units_than_one_scan_holds(device):
+def test_more_q_tiles_than_one_scan_holds(device):
     lengths = [0] * 511 + [40, 90] + [0] * 30 + [7]
     tokens = [int(length > 0) for length in lengths]
     call = to_device(make_call(lengths, tokens, paging="indptr"), device)
@@ -92,7 +92,7 @@ def test_more_units_than_one_scan_holds(device):
 
 
 @pytest.mark.parametrize("parts", [12, 40, 130])
-def test_a_unit_in_many_parts(parts, device, monkeypatch):
+def test_a_q_tile_in_many_splits(parts, device, monkeypatch):
     monkeypatch.setattr(triton_launch, "choose_splits", lambda *_: parts)
     call = to_device(make_call([parts * 64 + 1], heads=15, widths=(32, 0)), device)
     assert_right(call, run(call, "triton"))

@@ -36,4 +36,4 @@ def test_kernels_compile_and_fit(arch):
     assert len(report["prefill"]["shared_memory"]) == 3  # schedule, attention and combine
     assert report["decode"]["stages"] > 1  # the fall-back without a pipeline is not needed
     if arch == "sm90":
-        assert {name for name in names if not report[name]["by_hand"]} == {"float32", "masked"}
+        assert {name for name in names if not report[name]["gluon"]} == {"float32", "masked"}

@@ -282,7 +282,7 @@ def test_threads_on_their_own_streams_share_no_workspace():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 256])
-def test_no_dequantised_copy_is_allocated(rows):
+def test_no_dequantized_copy_is_allocated(rows):
     args = operands(rows, 7168, 4096, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -1,4 +1,4 @@
-"""The linear kernels and the quantiser compile for every target, within its shared memory.
+"""The linear kernels and the quantizer compile for every target, within its shared memory.
 
 Each target compiles in a process of its own, where Triton's interpreter is off.
 """

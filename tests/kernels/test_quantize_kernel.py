@@ -1,4 +1,4 @@
-"""The Triton quantiser gives the bits of its torch twin."""
+"""The Triton quantizer gives the bits of its torch twin."""
 
 import pytest
 import torch

@@ -134,13 +134,13 @@ def test_a_broken_attention_kernel_gives_way(fault, hopper, monkeypatch):
     kernel_of, prepare = triton_kernels._kernel_of, triton_plan.prepare
 
     def off_by_a_scale(problem, gpu, tiling, call):
-        return prepare(problem, gpu, tiling, call._replace(scale=call.scale + tiling.by_hand))
+        return prepare(problem, gpu, tiling, call._replace(scale=call.scale + tiling.gluon))
 
     if fault == "disagrees":
         monkeypatch.setattr(triton_plan, "prepare", off_by_a_scale)
     else:
         monkeypatch.setattr(
-            triton_kernels, "_kernel_of", lambda v: fail() if v.by_hand else kernel_of(v)
+            triton_kernels, "_kernel_of", lambda v: fail() if v.gluon else kernel_of(v)
         )
     with pytest.warns(UserWarning, match="Gluon attention kernel") as told:
         for length in 150, 151:

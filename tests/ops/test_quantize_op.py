@@ -1,4 +1,4 @@
-"""`mla_fx.ops.quantize_mxfp4`, and the plain-torch dequantisation."""
+"""`mla_fx.ops.quantize_mxfp4`, and the plain-torch dequantization."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ def block(*values, device="cpu"):
     return torch.tensor([[*values, *[0.0] * (32 - len(values))]], device=device)
 
 
-def test_dequantisation_of_every_pair_of_bytes(device):
+def test_dequantization_of_every_pair_of_bytes(device):
     every = torch.arange(256, dtype=torch.uint8, device=device)
     codes, scales = every.expand(256, 256), every[:, None].expand(256, 16)
     for dtype in BF16, torch.float16, FP32:

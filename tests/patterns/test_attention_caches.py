@@ -1,4 +1,4 @@
-"""Paged and quantised caches are read where they lie."""
+"""Paged and quantized caches are read where they lie."""
 
 import pytest
 import torch
@@ -202,7 +202,7 @@ def test_a_page_that_eager_rejects_is_rejected(device, name):
         )
 
 
-def quantised(*shape, dtype=FP8):
+def quantized(*shape, dtype=FP8):
     return (torch.randn(*shape) * 20).to(dtype)
 
 
@@ -217,12 +217,12 @@ def test_fp8_scales(dtype, shape):
         return attend(q, (kv.float() * scale).to(q.dtype))
 
     scale = torch.rand(shape) / 20 + 0.02
-    in_place(f, queries(), quantised(B, L, D, dtype=dtype), scale, dtype=BF16)
+    in_place(f, queries(), quantized(B, L, D, dtype=dtype), scale, dtype=BF16)
 
 
 def test_fp8_with_a_python_scale():
     in_place(
-        lambda q, kv: attend(q, kv.to(q.dtype) / 20), queries(), quantised(B, L, D), dtype=BF16
+        lambda q, kv: attend(q, kv.to(q.dtype) / 20), queries(), quantized(B, L, D), dtype=BF16
     )
 
 
@@ -232,7 +232,7 @@ def test_token_scales_applied_to_scores_and_weights():
         weights = (q.float() @ kv.mT * scale * SCALE).softmax(-1)
         return ((weights * scale) @ kv[..., :C]).to(q.dtype)
 
-    in_place(f, queries(), quantised(B, L, D), torch.rand(B, L) / 20 + 0.02, dtype=BF16)
+    in_place(f, queries(), quantized(B, L, D), torch.rand(B, L) / 20 + 0.02, dtype=BF16)
 
 
 @pytest.mark.parametrize("gather_first", [True, False])
@@ -247,18 +247,18 @@ def test_paged_fp8_with_a_scale_for_each_token_and_part(gather_first):
         return attend(q, torch.cat(parts, -1).to(q.dtype))
 
     scales = torch.rand(PAGES, SIZE, 2) / 20 + 0.02
-    call = in_place(f, queries(), quantised(PAGES, SIZE, D), scales, table(), dtype=BF16)
+    call = in_place(f, queries(), quantized(PAGES, SIZE, D), scales, table(), dtype=BF16)
     assert origin(call["latent_scale"]) and origin(call["rope_scale"])
 
 
 @pytest.mark.parametrize("dynamic_scale", [True, False])
-def test_queries_that_the_graph_quantises(dynamic_scale):
+def test_queries_that_the_graph_quantizes(dynamic_scale):
     def f(q, kv, kv_scale):
         q_scale = q.abs().amax().float() / 448 if dynamic_scale else 0.01
         q8 = (q / q_scale).clamp(-448, 448).to(FP8)
         return attend(q8.float() * q_scale, kv.float() * kv_scale).to(q.dtype)
 
-    call = in_place(f, queries(), quantised(B, L, D), torch.tensor([0.05]), dtype=BF16)
+    call = in_place(f, queries(), quantized(B, L, D), torch.tensor([0.05]), dtype=BF16)
     assert call["q_latent"].meta["val"].dtype == FP8
 
 
@@ -270,15 +270,15 @@ def test_scaled_mm():
         )
         return ((scores * SCALE).softmax(-1) @ (kv[:, :C].float() * kv_scale)).to(q.dtype)
 
-    in_place(f, torch.randn(16, D).to(BF16), quantised(48, D), torch.tensor(0.05), dtype=BF16)
+    in_place(f, torch.randn(16, D).to(BF16), quantized(48, D), torch.tensor(0.05), dtype=BF16)
 
 
 def test_scales_for_blocks_of_columns_are_applied_first():
     def f(q, kv, scales):
         return attend(q, (kv.float() * scales.repeat_interleave(16, -1)).to(q.dtype))
 
-    args = queries(), quantised(B, L, D), torch.rand(B, L, D // 16) / 20
-    assert "still dequantised" in rewritten(f, *args, dtype=BF16).report.rewrites[0].notes[0]
+    args = queries(), quantized(B, L, D), torch.rand(B, L, D // 16) / 20
+    assert "still dequantized" in rewritten(f, *args, dtype=BF16).report.rewrites[0].notes[0]
 
 
 def test_a_cache_that_the_graph_rounds_to_fp8_stays_rounded():
@@ -333,7 +333,7 @@ def test_paged_mxfp4_with_a_table_read_at_run_time(gather_first, values):
     assert in_place(f, q, *cache, *rest, dtype=BF16)["code_table"]
 
 
-def test_a_format_that_is_nearly_mxfp4_is_dequantised_first():
+def test_a_format_that_is_nearly_mxfp4_is_dequantized_first():
     q, cache = torch.randn(B, H, C + 32).to(BF16), packed(B, L, width=C + 32)
     result = rewritten(lambda q, *cache: attend(q, unpack(*cache, bias=128)), q, *cache, dtype=BF16)
-    assert "still dequantised" in result.report.rewrites[0].notes[0]
+    assert "still dequantized" in result.report.rewrites[0].notes[0]

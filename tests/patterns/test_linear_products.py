@@ -223,11 +223,11 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_that_the_graph_quantises_are_flagged(name, device):
-    quantise, flagged = ACTIVATIONS[name]
+def test_activations_that_the_graph_quantizes_are_flagged(name, device):
+    quantize, flagged = ACTIVATIONS[name]
 
     def fn(x, codes, scales):
-        return F.linear(quantise(x * 2).to(BF16), dequantize(codes, scales).to(BF16))
+        return F.linear(quantize(x * 2).to(BF16), dequantize(codes, scales).to(BF16))
 
     compiled = assert_fused(fn, *operands(M, N, K, device=device), left=None)
     (call,) = compiled.calls("linear")

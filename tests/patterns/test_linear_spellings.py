@@ -1,4 +1,4 @@
-"""Ways to dequantise MXFP4 that must match, and look-alikes that must not."""
+"""Ways to dequantize MXFP4 that must match, and look-alikes that must not."""
 
 import math
 
@@ -125,7 +125,7 @@ def test_other_types(dtype, device):
     assert compiled.calls("linear")[0]["x"].meta["val"].dtype == dtype
 
 
-def test_our_own_dequantisation(device):
+def test_our_own_dequantization(device):
     from mla_fx.formats import dequantize_mxfp4
 
     fn = as_linear(lambda codes, scales: dequantize_mxfp4(codes, scales, BF16))

@@ -1,4 +1,4 @@
-"""The dequantisation check alone, as a quantised cache uses it."""
+"""The dequantization check alone, as a quantized cache uses it."""
 
 import pytest
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -23,7 +23,7 @@ def check_columns(start, count, mode="fake"):
     def attempt():
         batch, key, _ = space.whole(node).index
         k = space.axis("k", count)
-        return batch, key, mxfp4.dequantisation(space, Read(node, (batch, key, start + k)), k)
+        return batch, key, mxfp4.dequantization(space, Read(node, (batch, key, start + k)), k)
 
     return space.solve(attempt)
 

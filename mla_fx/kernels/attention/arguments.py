@@ -47,9 +47,9 @@ class Sizes(NamedTuple):
     page_size: Any
     bias_tokens: Any
     bias_heads: Any
-    units: Any
-    splits: Any  # of each unit, without a schedule
-    workers: Any  # gangs of programs that share the schedule
+    q_tiles: Any
+    splits: Any  # of each Q tile, under split-KV
+    groups: Any  # of CTAs, under stream-K
     slots: Any  # for partial results
     scale: Any
 
@@ -64,13 +64,13 @@ class Arguments(NamedTuple):
 class Tiling(NamedTuple):
     """The choices that change the speed and not the meaning."""
 
-    rows: int  # (token, head) pairs that a program holds
+    rows: int  # (token, head) pairs that a CTA holds
     keys: int  # that it reads in one step
     columns: int  # of the latent part in one product
     warps: int
     stages: int
-    by_hand: bool = False  # a key loop from `hopper`
-    gang: int = 1  # programs that follow one schedule with different rows, and so share L2
+    gluon: bool = False  # a key loop from `hopper`
+    group_size: int = 1  # CTAs that take the same KV tiles for different rows, and so share L2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +80,8 @@ class ResultVariant:
     heads: int
     latent_width: int
     rows: int
-    gang: int
-    scheduled: bool
+    group_size: int
+    stream_k: bool
     nan_if_empty: bool
     cuda_arch: int  # 90 for sm90; 0 where there is no PTX
 
@@ -97,7 +97,7 @@ class Variant(ResultVariant):
     rope_width: int
     q_format: str  # "float", "e4m3fn" or "e4m3fnuz"
     cache_format: str  # those, or "mxfp4"
-    word_bits: int  # a quantised cache is loaded in words of 8 or 16 bits; else 0
+    word_bits: int  # a quantized cache is loaded in words of 8 or 16 bits; else 0
     dot_dtype: Any
     dot_precision: str
     page_size: int  # 0: known only at run time
@@ -115,9 +115,9 @@ class Variant(ResultVariant):
     columns: int
     warps: int
     stages: int
-    by_hand: bool
-    surveyed: bool  # the schedule kernel writes the units' costs; else they follow from lengths
-    one_unit_each: bool
+    gluon: bool
+    has_prepass: bool  # a kernel writes the Q tiles' costs; else they follow from lengths
+    one_q_tile_each: bool
     code_table: bool
     any_values: bool = False  # see `for_any_values`
 
@@ -129,7 +129,7 @@ class Variant(ResultVariant):
     @property
     def narrow(self) -> bool:
         """Whether the key loop is that of `hopper/narrow.py`."""
-        return self.by_hand and self.rows == 16
+        return self.gluon and self.rows == 16
 
     @property
     def unchained(self) -> bool:
@@ -182,8 +182,8 @@ class Variant(ResultVariant):
         return max(triton.next_power_of_2(self.rope_width), 16 * self.planes)
 
     @property
-    def unit_rows(self) -> int:
-        return self.rows * self.gang
+    def q_tile_rows(self) -> int:
+        return self.rows * self.group_size
 
     @property
     def start_cost(self) -> int:
@@ -200,5 +200,5 @@ class Variant(ResultVariant):
 
         It is small, to add nothing to the usual path.
         """
-        keys = self.keys if self.by_hand else 16
+        keys = self.keys if self.gluon else 16
         return dataclasses.replace(self, any_values=True, keys=keys, stages=1)

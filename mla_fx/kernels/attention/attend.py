@@ -5,7 +5,7 @@ import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import decode_e8m0, unpack
-from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
+from mla_fx.kernels.attention.schedule import Keys, WorkItem, has_bad_page
 from mla_fx.kernels.attention.softmax import (
     advance_softmax,
     begin_softmax,
@@ -27,7 +27,7 @@ from mla_fx.kernels.attention.tiles import (
     read_scales,
     words_of_chunk,
 )
-from mla_fx.kernels.attention.work import SCAN_BLOCK, for_each_share, sums_stand, write_share
+from mla_fx.kernels.attention.work import SCAN_BLOCK, for_each_item, sums_stand, write_item
 
 
 @triton.jit
@@ -48,11 +48,11 @@ def _read_chunk(
 
 @triton.jit
 def _read_bias(
-    a: Arguments, share: Share, keys: Keys, tile: tl.tuple, v: tl.constexpr
+    a: Arguments, item: WorkItem, keys: Keys, tile: tl.tuple, v: tl.constexpr
 ) -> tl.tensor:
     GROUPS: tl.constexpr = v.rows // v.bias_group
-    rows = read_rows(a, share, tl.arange(0, GROUPS) * v.bias_group, v)
-    bias = read_bias(a, share.request, rows, tile, keys, v)
+    rows = read_rows(a, item, tl.arange(0, GROUPS) * v.bias_group, v)
+    bias = read_bias(a, item.request, rows, tile, keys, v)
     if v.bias_group > 1:
         bias = tl.broadcast_to(bias[:, None, :], (GROUPS, v.bias_group, v.keys))
         bias = bias.reshape(v.rows, v.keys)
@@ -75,16 +75,18 @@ def _add_scores(
 
 
 @triton.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.constexpr) -> tl.tensor:
-    request = share.request
-    rows = read_rows(a, share, tl.arange(0, v.rows), v)
+def _attend(
+    a: Arguments, item: WorkItem, keys: Keys, scan: tl.tensor, v: tl.constexpr
+) -> tl.tensor:
+    request = item.request
+    rows = read_rows(a, item, tl.arange(0, v.rows), v)
     columns = tl.arange(0, v.chunk_columns)
     chunks = read_queries(a, rows, columns, tl.arange(0, v.rope_columns), v)
     queries, factor = query_planes(chunks, rows, v)
     q_latent, q_rope = queries[: v.chunks * v.planes], queries[v.chunks * v.planes :]
     factor = score_factor(a, rows, factor)[:, None]
     common = common_range(rows, keys, v)
-    spoiled = has_bad_page(a, share, keys, scan, v)
+    spoiled = has_bad_page(a, item, keys, scan, v)
     zeros = tl.zeros([v.rows, v.keys], tl.float32)
     softmax = begin_softmax(a, zeros, tl.full([v.rows], 1.0, tl.float32), v)
     sums: tl.tuple = [tl.zeros(q.shape, tl.float32) for q in q_latent]
@@ -96,8 +98,8 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.const
     NO_HOISTING: tl.constexpr = v.unchained and v.cache_format == "float" and v.q_format == "float"
     for step in tl.range(steps, num_stages=v.stages, disable_licm=NO_HOISTING):
         first_key, offsets = first_key_of(keys, step, v), tl.arange(0, v.keys)
-        bias = _read_bias(a, share, keys, (first_key, offsets), v)
-        looked_up = look_up(a, share, keys, first_key, offsets, v)
+        bias = _read_bias(a, item, keys, (first_key, offsets), v)
+        looked_up = look_up(a, item, keys, first_key, offsets, v)
         slots, seen = find_slots(a, keys, first_key, offsets, looked_up, v)
         latent: tl.tuple = ()
         rope: tl.tuple = ()
@@ -123,11 +125,11 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: tl.tensor, v: tl.const
         sums = new_sums
 
     total = tl.where(spoiled, float("nan"), tl.sum(softmax.totals, 1))
-    result = softmax.top, total, softmax.unit
-    write_share(a, share, join_planes(sums, v), result, tl.arange(0, v.rows), columns, v)
+    result = softmax.top, total, softmax.value_scale
+    write_item(a, item, join_planes(sums, v), result, tl.arange(0, v.rows), columns, v)
     return sums_stand(sums, v)
 
 
 @triton.jit
 def attention_kernel(a: Arguments, v: tl.constexpr) -> None:
-    for_each_share(_attend, a, tl.arange(0, SCAN_BLOCK), v)
+    for_each_item(_attend, a, tl.arange(0, SCAN_BLOCK), v)

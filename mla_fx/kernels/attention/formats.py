@@ -12,7 +12,7 @@ from mla_fx.kernels.attention.arguments import Arguments
 
 # A `shifted` variant saves one product for each MXFP4 value: it leaves the values this much too
 # small. Scales or queries above 2^47 may then overflow, and values below 2^-70 vanish. Where that
-# matters it shows in the sums, and the share is done again without the shift.
+# matters it shows in the sums, and the work item is done again without the shift.
 SHIFT = tl.constexpr(2.0**63)
 QUERY_SHIFT = tl.constexpr(2.0**80)
 

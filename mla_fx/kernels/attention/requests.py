@@ -1,7 +1,7 @@
 """Where a request's rows and keys lie.
 
-A row is a token and a head. A unit is `unit_rows` consecutive rows of one request. Every index
-that comes from a tensor is clamped here, so no value can lead a kernel out of bounds.
+A row is a token and a head. A Q tile is `q_tile_rows` consecutive rows of one request. Every
+index that comes from a tensor is clamped here, so no value can lead a kernel out of bounds.
 """
 
 from typing import Any, NamedTuple
@@ -59,15 +59,15 @@ def first_token_of(a: Arguments, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def first_unit_of(
+def first_q_tile_of(
     a: Arguments, number: tl.tensor, first_token: tl.tensor, v: tl.constexpr
 ) -> tl.tensor:
-    """One spare unit for each ragged request puts this in closed form."""
+    """One spare Q tile for each ragged request puts this in closed form."""
     if a.ptr.qo_indptr is None:
-        unit = number * tl.cdiv(a.size.tokens_each * v.heads, v.unit_rows)
+        q_tile = number * tl.cdiv(a.size.tokens_each * v.heads, v.q_tile_rows)
     else:
-        unit = first_token * v.heads // v.unit_rows + number + 1
-    return unit
+        q_tile = first_token * v.heads // v.q_tile_rows + number + 1
+    return q_tile
 
 
 @triton.jit
@@ -126,7 +126,7 @@ def keys_of_rows(
     last_row = tl.minimum(first_row + rows, request.tokens * v.heads) - 1
     if a.ptr.key_starts is None and a.ptr.key_ends is None:
         start, end = keys_of_token(a, request, last_row // v.heads, v)
-    elif v.one_unit_each:  # and so one token
+    elif v.one_q_tile_each:  # and so one token
         start, end = keys_of_token(a, request, request.tokens * 0, v)
         start, end = tl.where(start < end, start, 0), tl.where(start < end, end, 0)
     else:

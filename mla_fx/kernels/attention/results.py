@@ -14,12 +14,12 @@ def write_output(
     column: tl.tensor,
     wanted: tl.tensor,
     sums: tl.tensor,
-    unit: tl.tensor,
+    value_scale: tl.tensor,
     total: tl.tensor,
     if_empty: tl.tensor,
     v: tl.constexpr,
 ) -> None:
-    out = tl.where(total[:, None] == 0, if_empty, sums * (unit / total)[:, None])
+    out = tl.where(total[:, None] == 0, if_empty, sums * (value_scale / total)[:, None])
     pointer = a.result.out + row.to(tl.int64)[:, None] * v.latent_width + column[None, :]
     tl.store(pointer, out, wanted[:, None] & (column < v.latent_width)[None, :])
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import SHIFT
 from mla_fx.kernels.attention.requests import Request, keys_of_token, uniform
-from mla_fx.kernels.attention.schedule import Keys, Share
+from mla_fx.kernels.attention.schedule import Keys, WorkItem
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 TINY = tl.constexpr(1e-36)
@@ -30,15 +30,15 @@ class Rows(NamedTuple):
 class Softmax(NamedTuple):
     top: Any  # each row's largest logit so far
     totals: Any  # [rows, keys] of exp(logit - top); summed over keys once, at the end
-    unit: Any  # the weighted sums of the values count in multiples of this
+    value_scale: Any  # the weighted sums of the values count in multiples of this
 
 
 @triton.jit
-def read_rows(a: Arguments, share: Share, offsets: tl.tensor, v: tl.constexpr) -> Rows:
-    row = tl.minimum(share.first_row + offsets, share.request.tokens * v.heads - 1)
+def read_rows(a: Arguments, item: WorkItem, offsets: tl.tensor, v: tl.constexpr) -> Rows:
+    row = tl.minimum(item.first_row + offsets, item.request.tokens * v.heads - 1)
     nth = row // v.heads
-    start, end = keys_of_token(a, share.request, nth, v)
-    return Rows(nth, (share.request.first_token + nth).to(tl.int64), row % v.heads, start, end)
+    start, end = keys_of_token(a, item.request, nth, v)
+    return Rows(nth, (item.request.first_token + nth).to(tl.int64), row % v.heads, start, end)
 
 
 @triton.jit
@@ -132,14 +132,14 @@ def exp_below(x: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def begin_softmax(a: Arguments, zeros: tl.tensor, ones: tl.tensor, v: tl.constexpr) -> Softmax:
-    unit = ones
+    value_scale = ones
     if v.latent_scale == "token":
-        unit *= TINY
+        value_scale *= TINY
     elif v.latent_scale == "tensor":
-        unit *= tl.load(a.ptr.latent_scale).to(tl.float32)
+        value_scale *= tl.load(a.ptr.latent_scale).to(tl.float32)
     elif v.shifted:
-        unit *= SHIFT
-    return Softmax(ones * float("-inf"), zeros, unit)
+        value_scale *= SHIFT
+    return Softmax(ones * float("-inf"), zeros, value_scale)
 
 
 @triton.jit
@@ -149,11 +149,13 @@ def advance_softmax(old: Softmax, logits: tl.tensor, scale: tl.tensor, v: tl.con
     decay = exp_below(old.top, top)
     weights = exp_below(logits, top[:, None])
     totals = old.totals * decay[:, None] + weights
-    unit = old.unit
+    value_scale = old.value_scale
     if v.latent_scale == "token":
         # The values' scales go into the weights, which must then be kept within 16 bits.
         weights *= scale
-        unit = tl.maximum(tl.maximum(old.unit * decay, tl.max(tl.abs(weights), 1)), TINY)
-        weights *= (1 / unit)[:, None]
-        decay = old.unit * decay / unit
-    return Softmax(top, totals, unit), weights.to(v.dot_dtype), decay
+        value_scale = tl.maximum(
+            tl.maximum(old.value_scale * decay, tl.max(tl.abs(weights), 1)), TINY
+        )
+        weights *= (1 / value_scale)[:, None]
+        decay = old.value_scale * decay / value_scale
+    return Softmax(top, totals, value_scale), weights.to(v.dot_dtype), decay

@@ -1,7 +1,7 @@
 """Finds and reads tiles of the queries and of the cache.
 
 The latent part is cut into chunks of columns, and the rope part is one more. A chunk of a
-quantised cache has one plane for each value of a word. The queries are cut into the same planes,
+quantized cache has one plane for each value of a word. The queries are cut into the same planes,
 so the products need no shuffle of the cache.
 """
 
@@ -11,7 +11,7 @@ import triton.language as tl
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import QUERY_SHIFT, SHIFT, decode_e4m3
 from mla_fx.kernels.attention.requests import clamp, keys_of_token, page_named, read_entry
-from mla_fx.kernels.attention.schedule import Keys, Share
+from mla_fx.kernels.attention.schedule import Keys, WorkItem
 from mla_fx.kernels.attention.softmax import Rows
 
 
@@ -136,13 +136,11 @@ def first_key_of(keys: Keys, step: tl.tensor, v: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _seen_by_some_row(
-    a: Arguments, share: Share, keys: Keys, key: tl.tensor, v: tl.constexpr
+    a: Arguments, item: WorkItem, keys: Keys, key: tl.tensor, v: tl.constexpr
 ) -> tl.tensor:
     """One row at a time, which is slow but suits any layout of `key`."""
-    request, seen = share.request, key < 0
-    for row in range(
-        share.first_row, tl.minimum(share.first_row + v.rows, request.tokens * v.heads)
-    ):
+    request, seen = item.request, key < 0
+    for row in range(item.first_row, tl.minimum(item.first_row + v.rows, request.tokens * v.heads)):
         start, end = keys_of_token(a, request, row // v.heads, v)
         sees = (key >= start) & (key < tl.minimum(end, keys.end))
         if a.ptr.bias is not None:
@@ -157,7 +155,7 @@ def _seen_by_some_row(
 @triton.jit
 def look_up(
     a: Arguments,
-    share: Share,
+    item: WorkItem,
     keys: Keys,
     first_key: tl.tensor,
     offsets: tl.tensor,
@@ -167,7 +165,7 @@ def look_up(
 
     Nothing here waits for the loads, so they can be started a step before `find_slots`.
     """
-    request, key = share.request, first_key + offsets
+    request, key = item.request, first_key + offsets
     if v.one_page_each:
         page = read_entry(a, request.first_entry, first_key < keys.end)
     elif v.page_size >= v.keys:  # both are powers of two, so one entry serves the tile
@@ -180,7 +178,7 @@ def look_up(
         pointer = a.ptr.bias + request.number.to(tl.int64) * a.stride.bias[0]
         bias = tl.load(pointer + key * a.stride.bias[3], key < keys.end, 0)
     if v.masked_by_row and v.any_values:
-        bias = tl.where(_seen_by_some_row(a, share, keys, key, v), bias, float("-inf"))
+        bias = tl.where(_seen_by_some_row(a, item, keys, key, v), bias, float("-inf"))
     return page, bias
 
 

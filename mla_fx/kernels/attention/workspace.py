@@ -1,7 +1,7 @@
 """The workspace through which the three kernels talk.
 
 In 32-bit words: a partial result for each slot and row, then `STATS` floats for each of those,
-then a `RECORD` for each worker, then three arrays with an entry for each unit.
+then a `RECORD` for each group of CTAs, then three arrays with an entry for each Q tile.
 """
 
 import triton
@@ -10,12 +10,12 @@ import triton.language as tl
 from mla_fx.kernels.attention.arguments import Arguments, Sizes
 
 STATS = tl.constexpr(3)  # the largest logit, the sum of the weights, the partial result's scale
-RECORD = tl.constexpr(4)  # the first worker, the parts, the first row and the rows of a split unit
+RECORD = tl.constexpr(4)  # a split Q tile's first group, splits, first row and rows
 
 
 def workspace_words(sizes: Sizes, rows: int, row_bytes: int) -> int:
     results = sizes.slots * rows * row_bytes // 4 + sizes.slots * rows * STATS.value
-    return results + sizes.workers * RECORD.value + 3 * sizes.units
+    return results + sizes.groups * RECORD.value + 3 * sizes.q_tiles
 
 
 @triton.jit
@@ -40,13 +40,13 @@ def records(a: Arguments, v: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def schedule(a: Arguments, v: tl.constexpr) -> tl.tuple:
-    """Each unit's cost, request and first key."""
-    costs = records(a, v) + a.size.workers * RECORD
-    return costs, costs + a.size.units, costs + 2 * a.size.units
+    """Each Q tile's cost, request and first key."""
+    costs = records(a, v) + a.size.groups * RECORD
+    return costs, costs + a.size.q_tiles, costs + 2 * a.size.q_tiles
 
 
 @triton.jit
-def follow_previous_kernel(v: tl.constexpr) -> None:
-    """Comes before any access to memory. Until then the launch overlaps the previous kernel."""
+def pdl_wait(v: tl.constexpr) -> None:
+    """Comes before any access to memory. Until then PDL overlaps the previous kernel."""
     if v.cuda_arch >= 90:
         tl.extra.cuda.gdc_wait()

@@ -32,12 +32,12 @@ class Arguments(NamedTuple):
 
 @triton.jit
 def locate_tile(a: Arguments, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """This program's matrix, first row and first column. Neighbours share a tile of weights."""
-    program = tl.program_id(0)
+    """This CTA's matrix, first row and first column. Neighbours share a tile of weights."""
+    cta = tl.program_id(0)
     row_tiles, column_tiles = (a.rows + ROWS - 1) // ROWS, (a.columns + COLUMNS - 1) // COLUMNS
-    weight_tile = program // row_tiles
+    weight_tile = cta // row_tiles
     matrix = (weight_tile // column_tiles).to(tl.int64)
-    return matrix, program % row_tiles * ROWS, weight_tile % column_tiles * COLUMNS
+    return matrix, cta % row_tiles * ROWS, weight_tile % column_tiles * COLUMNS
 
 
 @triton.jit
@@ -97,13 +97,13 @@ def table_is_e2m1(values: tl.tensor, entry: tl.tensor, ENTRIES: tl.constexpr) ->
 
 
 @triton.jit
-def await_previous_kernel() -> None:
-    """From sm90, a kernel may start while the last one ends. It touches no memory before this."""
+def pdl_wait() -> None:
+    """With PDL a kernel may start while the last one ends. It touches no memory before this."""
     tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def let_next_kernel_start() -> None:
+def pdl_launch_dependents() -> None:
     tl.inline_asm_elementwise(
         "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
     )

@@ -1,12 +1,12 @@
 """16-bit activations times MXFP4 weights on NVIDIA's tensor cores.
 
-A program owns COLUMNS weight rows and ROWS activation rows. Each step along K takes BLOCKS blocks,
+A CTA owns COLUMNS weight rows and ROWS activation rows. Each step along K takes BLOCKS blocks,
 which were copied to shared memory some steps earlier, and unpacks them in the registers that the
 tensor cores read. It is written in Gluon because Triton would choose layouts that send the
 unpacked weights through shared memory again.
 
-For few rows (`mma.sync`), the warps of a program share out K and add their sums at the end, so a
-narrow tile still fills a multiprocessor. For many rows on sm90 (`wgmma`), they share the rows.
+For few rows (`mma.sync`), the warps of a CTA share out K and add their sums at the end, so a
+narrow tile still fills an SM. For many rows on sm90 (`wgmma`), they share the rows.
 """
 
 from triton.experimental import gluon
@@ -18,11 +18,11 @@ from mla_fx.kernels.common.renames import async_load, barrier
 from mla_fx.kernels.linear import layouts
 from mla_fx.kernels.linear.arguments import (
     Arguments,
-    await_previous_kernel,
     code_value,
-    let_next_kernel_start,
     load_bias,
     locate_tile,
+    pdl_launch_dependents,
+    pdl_wait,
     scale_value,
     store_tile,
     table_is_e2m1,
@@ -66,7 +66,7 @@ def pipelined_kernel(
     row, column = first_row + row, first_column + column
 
     if SM90:
-        await_previous_kernel()
+        pdl_wait()
     # Small loads go first. Behind the copies, they would wait until every stage had arrived.
     bias = load_bias(a, matrix, column)
     if ENTRIES > 0:
@@ -78,7 +78,7 @@ def pipelined_kernel(
         is_e2m1 = table_is_e2m1(table, entry, ENTRIES)
     total = _product(a, stages, sources, scale_byte, WGMMA, SM90)
     if SM90:
-        let_next_kernel_start()
+        pdl_launch_dependents()
     async_copy.wait_group(0)
 
     if WGMMA:

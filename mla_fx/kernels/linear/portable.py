@@ -5,11 +5,11 @@ import triton.language as tl
 
 from mla_fx.kernels.linear.arguments import (
     Arguments,
-    await_previous_kernel,
     code_value,
-    let_next_kernel_start,
     load_bias,
     locate_tile,
+    pdl_launch_dependents,
+    pdl_wait,
     scale_value,
     store_tile,
     table_is_e2m1,
@@ -30,7 +30,7 @@ def portable_kernel(
     matrix, first_row, first_column = locate_tile(a, ROWS, COLUMNS)
     row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
     if CUDA_ARCH >= 90:
-        await_previous_kernel()
+        pdl_wait()
     if ENTRIES == 0:  # noqa: SIM114  # decided at compile time, and the next test at run time
         total = _product(a, matrix, row, column, BLOCKS, 0, CUDA_ARCH, INTERPRETED)
     elif table_is_e2m1(tl.load(a.table + tl.arange(0, ENTRIES)), tl.arange(0, ENTRIES), ENTRIES):
@@ -38,7 +38,7 @@ def portable_kernel(
     else:
         total = _product(a, matrix, row, column, BLOCKS, ENTRIES, CUDA_ARCH, INTERPRETED)
     if CUDA_ARCH >= 90:
-        let_next_kernel_start()
+        pdl_launch_dependents()
     total += load_bias(a, matrix, column[:, None])
     store_tile(a, total, matrix, row[None, :], column[:, None])
 
@@ -145,14 +145,14 @@ def add_splits_kernel(
     partials: tl.tensor,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Adds the float32 sums of the splits of K in order, so that every run gives the same bits."""
     matrix, row, first_column = locate_tile(a, 1, COLUMNS)
     column = first_column + tl.arange(0, COLUMNS)
-    if OVERLAPS:
-        await_previous_kernel()
-        let_next_kernel_start()
+    if PDL:
+        pdl_wait()
+        pdl_launch_dependents()
     total = tl.zeros([COLUMNS], tl.float32)
     for split in tl.static_range(SPLITS):
         start = ((split * a.batch + matrix) * a.rows + row) * a.columns

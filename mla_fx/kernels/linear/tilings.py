@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 SPLITS = (1, 2, 4, 8)
 _MOST_STAGES = 6
-_RESERVED_BYTES = 1024  # of shared memory, for each program
+_RESERVED_BYTES = 1024  # of shared memory, for each CTA
 
 
 class Tiling(NamedTuple):
@@ -17,9 +17,9 @@ class Tiling(NamedTuple):
     blocks: int  # of 32 values, in one step along K
     warps: int
     stages: int = 0
-    splits: int = 1  # of K, among programs
+    splits: int = 1  # of K, among CTAs
 
-    def programs(self, batch: int, rows: int, columns: int) -> int:
+    def ctas(self, batch: int, rows: int, columns: int) -> int:
         """For each split."""
         return batch * -(-rows // self.rows) * -(-columns // self.columns)
 
@@ -55,7 +55,7 @@ def tilings(
         return _portable(shape, arch, multiprocessors, itemsize)
     found = []
     for tiling in _with_splits(_gluon_tiles(shape.rows, arch), shape):
-        each = -(-tiling.programs(*shape[:3]) * tiling.splits // multiprocessors)
+        each = -(-tiling.ctas(*shape[:3]) * tiling.splits // multiprocessors)
         stages, resident = _stages(tiling, each, shared_memory)
         if stages and (tiling.splits == 1 or each <= 2):
             cost = _microseconds(tiling, shape, each, resident)
@@ -81,7 +81,7 @@ def _portable(shape: Shape, arch: str, multiprocessors: int, itemsize: int) -> t
         tiling
         for tiling in _with_splits(tiles, shape)
         if tiling.splits == 1
-        or (tiling.programs(*shape[:3]) * tiling.splits <= room and tiling.steps(shape.blocks) > 1)
+        or (tiling.ctas(*shape[:3]) * tiling.splits <= room and tiling.steps(shape.blocks) > 1)
     ]
     return tuple(sorted(found, key=lambda tiling: (tiling.warps, -tiling.splits)))
 
@@ -99,28 +99,28 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
 
 
-def _stages(tiling: Tiling, programs_each: int, shared_memory: int) -> tuple[int, int]:
-    """How many steps are in flight, or 0 if too few fit, and how many programs run side by side."""
+def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> tuple[int, int]:
+    """How many steps are in flight, or 0 if too few fit, and how many CTAs run side by side."""
     step_bytes = tiling.step_bytes
     fewest = 3 if tiling.kernel == "wgmma" else 2
     stages = min((shared_memory - _RESERVED_BYTES) // 2 // step_bytes, 4)
-    if programs_each == 1 or stages < fewest:
+    if ctas_each == 1 or stages < fewest:
         stages = min(shared_memory // step_bytes, _MOST_STAGES)
     if stages < fewest:
         return 0, 0
-    return stages, min(programs_each, shared_memory // (stages * step_bytes))
+    return stages, min(ctas_each, shared_memory // (stages * step_bytes))
 
 
-def _microseconds(tiling: Tiling, shape: Shape, programs_each: int, resident: int) -> float:
-    """The busiest multiprocessor's time. The rates were fitted to 214 timings on an H200."""
-    wgmma, steps = tiling.kernel == "wgmma", programs_each * tiling.steps(shape.blocks)
+def _microseconds(tiling: Tiling, shape: Shape, ctas_each: int, resident: int) -> float:
+    """The busiest SM's time. The rates were fitted to 214 timings on an H200."""
+    wgmma, steps = tiling.kernel == "wgmma", ctas_each * tiling.steps(shape.blocks)
     depth = steps * tiling.blocks * 32 / 1e6
     few_warps = resident * tiling.warps <= 4  # too few to hide their own latency
     unpacking = depth * tiling.columns * ((22.2 if wgmma else 19.7) + 4.1 * few_warps)
     activations = depth * tiling.rows * 8.8
     products = depth * tiling.rows * tiling.columns * (0.30 if wgmma else 0.44)
     slices = tiling.blocks // 4 if tiling.kernel == "mma" else 1
-    results = programs_each * tiling.rows * tiling.columns * slices * 7.5e-5
+    results = ctas_each * tiling.rows * tiling.columns * slices * 7.5e-5
     time = unpacking + activations + products + results + 0.1 * steps / resident
     if tiling.splits > 1:
         time += 0.66 + 2.4e-6 * tiling.splits * shape.batch * shape.rows * shape.columns

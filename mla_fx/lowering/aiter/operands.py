@@ -47,7 +47,7 @@ def prepare(call: AttentionCall, route: Route, shared_scale: bool, fp8: torch.dt
     for_rope = for_latent if rope is latent else _times(rows, rope)
     q = _scaled_queries(call, for_latent, for_rope)
     if route.kernel.queries == "fp8" and not route.keeps_fp8:
-        q, q_scale = _quantise(q, fp8)
+        q, q_scale = _quantize(q, fp8)
     return Operands(
         q.to(fp8 if route.kernel.queries == "fp8" else torch.bfloat16),
         sm_scale,
@@ -107,10 +107,10 @@ def as_integers(values: Tensor) -> Tensor:
     return values.view(torch.uint8 if values.element_size() == 1 else torch.int16)
 
 
-def _quantise(q: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+def _quantize(q: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
     """With one dynamic scale.
 
-    AITER's own quantiser divides by zero if all queries are zero, and lets one infinite query spoil
+    AITER's own quantizer divides by zero if all queries are zero, and lets one infinite query spoil
     all the others.
     """
     q = q.float()

@@ -9,7 +9,7 @@ from torch import Tensor
 class AttentionCall(NamedTuple):
     """The arguments of `torch.ops.mla_fx.attention`, in order; a `Policy` follows them.
 
-    For query token t of a request, head h and the request's key k, with caches dequantised:
+    For query token t of a request, head h and the request's key k, with caches dequantized:
 
         score = scale * row_scale[t, h] * (q_latent[t, h] . latent[k] + q_rope[t, h] . rope[k])
         logit = (score if keep_scores[t, h, k] else 0) + bias[t, h, k]

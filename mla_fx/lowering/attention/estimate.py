@@ -74,9 +74,9 @@ def _time_of_a_score(
     p: AttentionProblem, rows: float, width: int, is_aligned: bool
 ) -> tuple[int, float]:
     """A tile's rows, and the picoseconds for each row and key. `width` is of both products."""
-    quantised = p.cache_dtype.itemsize == 1
+    quantized = p.cache_dtype.itemsize == 1
     if torch.float32 in (p.q_dtype, p.cache_dtype):
-        return 16, 10 + 0.125 * width * (1 + quantised / 2)
+        return 16, 10 + 0.125 * width * (1 + quantized / 2)
     is_hopper = gpu(p.device).arch == "sm90"
     is_tuned = is_hopper and is_aligned and gluon_is_on()
     if rows <= 16:
@@ -84,7 +84,7 @@ def _time_of_a_score(
         return 16, 2 + width * (0.008 if is_tuned or not mxfp4 else 0.024)
     masked = 0.5 * (p.bias is not None)
     if is_tuned:
-        return 64, 1.2 + 3 * quantised + masked + 0.0024 * width
+        return 64, 1.2 + 3 * quantized + masked + 0.0024 * width
     if is_hopper and rows > 32:
-        return 64, 1.2 + 3 * quantised + 4 * masked + 0.0036 * width
-    return 32, 2 + 3 * quantised + 4 * masked + 0.011 * width
+        return 64, 1.2 + 3 * quantized + 4 * masked + 0.0036 * width
+    return 32, 2 + 3 * quantized + 4 * masked + 0.011 * width

@@ -96,8 +96,8 @@ def _dot_dtype(problem: AttentionProblem, arch: str) -> Any:
     return tl.float32 if arch == "interpreter" else tl.bfloat16  # it has no bf16 arithmetic
 
 
-def _needs_schedule(p: AttentionProblem) -> bool:
-    """Whether the work of the units depends on values, other than one request's length."""
+def _needs_stream_k(p: AttentionProblem) -> bool:
+    """Whether the work of the Q tiles depends on values, other than one request's length."""
     lengths = p.has_kv_indptr or p.has_kv_lens or p.has_key_starts or p.has_key_ends
     return p.tokens_per_request is None or (lengths and p.requests > 1)
 
@@ -113,9 +113,9 @@ def _has_windows(p: AttentionProblem) -> bool:
 
 def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling) -> Variant:
     page_size = layouts.latent.shape[1]
-    scheduled = _needs_schedule(p)
+    stream_k = _needs_stream_k(p)
     tokens, ranges = p.tokens_per_request, p.has_key_starts or p.has_key_ends
-    gang = tiling.gang if scheduled else 1
+    group_size = tiling.group_size if stream_k else 1
     one_scale = _has_one_scale(p)
     by_token = p.bias == "row" and layouts.bias.shape[2] == 1
     return Variant(
@@ -139,25 +139,25 @@ def variant_of(p: AttentionProblem, layouts: Tensors, arch: str, tiling: Tiling)
         causal=p.causal,
         nan_if_empty=p.nan_if_empty,
         torch_indexing=p.torch_indexing,
-        scheduled=scheduled,
-        surveyed=scheduled and (tokens is None or (ranges and tokens > 1)),
-        one_unit_each=tokens == 1 and p.heads <= tiling.rows * gang,
+        stream_k=stream_k,
+        has_prepass=stream_k and (tokens is None or (ranges and tokens > 1)),
+        one_q_tile_each=tokens == 1 and p.heads <= tiling.rows * group_size,
         code_table=p.has_code_table,
         cuda_arch=cuda_arch(arch),
-        **tiling._replace(gang=gang)._asdict(),
+        **tiling._replace(group_size=group_size)._asdict(),
     )
 
 
 def _kernel_of(variant: Variant) -> Any:
-    if not variant.by_hand:
+    if not variant.gluon:
         return attention_kernel
-    from mla_fx.kernels.attention.hopper import narrow, quantised, wide
+    from mla_fx.kernels.attention.hopper import narrow, quantized, wide
 
     if variant.narrow:
         return narrow.narrow_attention_kernel
     if variant.cache_format == "float":
         return wide.wide_attention_kernel
-    return quantised.quantised_attention_kernel
+    return quantized.quantized_attention_kernel
 
 
 def _compile(
@@ -167,8 +167,8 @@ def _compile(
     if function not in (schedule_kernel, combine_kernel):
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
         if variant.narrow:
-            options["maxnreg"] = 255  # else ptxas saves registers for programs that do not fit
-        elif variant.by_hand and variant.cache_format == "float":
+            options["maxnreg"] = 255  # else ptxas saves registers for CTAs that do not fit
+        elif variant.gluon and variant.cache_format == "float":
             options["maxnreg"] = 168  # for its three warp groups, which share them out unequally
     if variant.cuda_arch >= 90:
         options["launch_pdl"] = True
@@ -198,9 +198,7 @@ def workload_of(p: AttentionProblem, layouts: Tensors) -> Workload:
         indirect=paged or p.bias == "key",
         scattered=(paged and (page_size < 64 or page_size.bit_count() > 1)) or p.bias == "key",
         many_requests=p.requests > MANY_REQUESTS,
-        suits_hopper_loops=aligned
-        and not float32
-        and (p.cache_dtype in FORMATS or _has_one_scale(p)),
+        suits_gluon=aligned and not float32 and (p.cache_dtype in FORMATS or _has_one_scale(p)),
     )
 
 
@@ -215,7 +213,7 @@ def compile_kernels(
     if attend.shared_memory > gpu.shared_memory:
         return None
     schedule = None
-    if variant.surveyed:
+    if variant.has_prepass:
         schedule = _compile(schedule_kernel, declaration, variant, *where)
     results = declaration._replace(ptr=None, stride=None)  # type: ignore[arg-type]
     combine = _compile(combine_kernel, results, variant.for_results, *where)

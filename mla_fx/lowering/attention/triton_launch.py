@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mla_fx.kernels.attention.arguments import Sizes, Tensors, Tiling
-from mla_fx.kernels.attention.combine import steps_of_unit
-from mla_fx.kernels.attention.schedule import LEAST_PIECE
+from mla_fx.kernels.attention.combine import merge_steps
+from mla_fx.kernels.attention.schedule import LEAST_QUOTA
 from mla_fx.kernels.attention.tilings import choose_splits
 from mla_fx.kernels.attention.workspace import workspace_words
 from mla_fx.lowering.attention import torch_executor
@@ -23,8 +23,8 @@ from mla_fx.lowering.attention.triton_kernels import (
 from mla_fx.lowering.device import Gpu
 from mla_fx.torch_internals import Allocator, allocator
 
-REGISTERS = 65536  # of a multiprocessor
-MOST_PROGRAMS_A_MULTIPROCESSOR = 4
+REGISTERS = 65536  # of an SM
+MOST_CTAS_AN_SM = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,14 +92,14 @@ def prepare(p: AttentionProblem, gpu: Gpu, tiling: Tiling, call: AttentionCall) 
         page_size=page_size,
         bias_tokens=bias_tokens,
         bias_heads=bias_heads,
-        units=0,
+        q_tiles=0,
         splits=1,
-        workers=0,
+        groups=0,
         slots=0,
         scale=call.scale,
     )
-    share_work = _with_schedule if kernels.variant.scheduled else _without_schedule
-    grids, sizes = share_work(p, kernels, sizes, _load(kernels, gpu))
+    partition = _stream_k if kernels.variant.stream_k else _split_kv
+    grids, sizes = partition(p, kernels, sizes, _load(kernels, gpu))
     v = kernels.variant
     words = workspace_words(sizes, v.rows, v.latent_width * p.out_dtype.itemsize)
     return Launches(
@@ -114,7 +114,7 @@ def prepare(p: AttentionProblem, gpu: Gpu, tiling: Tiling, call: AttentionCall) 
 
 
 def _load(kernels: Kernels, gpu: Gpu) -> int:
-    """Loads the kernels, and returns how many attention programs the GPU holds at once."""
+    """Loads the kernels, and returns how many attention CTAs the GPU holds at once."""
     for kernel in kernels.schedule, kernels.combine:
         if kernel is not None:
             kernel.load()
@@ -123,45 +123,45 @@ def _load(kernels: Kernels, gpu: Gpu) -> int:
         return gpu.multiprocessors
     reserved, register_file = (1024, REGISTERS) if gpu.arch.startswith("sm") else (0, 2 * REGISTERS)
     by_memory = (gpu.shared_memory + reserved) // max(kernels.attend.shared_memory + reserved, 1)
-    resident = min(by_memory, register_file // max(registers, 1), MOST_PROGRAMS_A_MULTIPROCESSOR)
+    resident = min(by_memory, register_file // max(registers, 1), MOST_CTAS_AN_SM)
     return max(resident, 1) * gpu.multiprocessors
 
 
-def _without_schedule(
-    problem: AttentionProblem, kernels: Kernels, sizes: Sizes, programs: int
+def _split_kv(
+    problem: AttentionProblem, kernels: Kernels, sizes: Sizes, ctas: int
 ) -> tuple[list, Sizes]:
     v = kernels.variant
-    units = sizes.requests * -(-sizes.tokens_each * v.heads // v.rows)
+    q_tiles = sizes.requests * -(-sizes.tokens_each * v.heads // v.rows)
     tiles = -(-sizes.entries_each * sizes.page_size // v.keys)
-    splits = choose_splits(units, tiles, programs, v.start_cost)
-    grids = [(kernels.attend, (units * splits, 1))]
+    splits = choose_splits(q_tiles, tiles, ctas, v.start_cost)
+    grids = [(kernels.attend, (q_tiles * splits, 1))]
     if splits > 1:
-        grids.append((kernels.combine, (units, steps_of_unit(splits, v.rows, v.padded_width))))
-        sizes = sizes._replace(splits=splits, slots=units * splits)
+        grids.append((kernels.combine, (q_tiles, merge_steps(splits, v.rows, v.padded_width))))
+        sizes = sizes._replace(splits=splits, slots=q_tiles * splits)
     return grids, sizes
 
 
-def _with_schedule(
-    problem: AttentionProblem, kernels: Kernels, sizes: Sizes, programs: int
+def _stream_k(
+    problem: AttentionProblem, kernels: Kernels, sizes: Sizes, ctas: int
 ) -> tuple[list, Sizes]:
     v = kernels.variant
     if problem.tokens_per_request is None:
         owners = sizes.requests + 2  # with the two that own the stray tokens
-        units = sizes.tokens * v.heads // v.unit_rows + owners
+        q_tiles = sizes.tokens * v.heads // v.q_tile_rows + owners
     else:
         owners = sizes.requests
-        units = owners * -(-sizes.tokens_each * v.heads // v.unit_rows)
+        q_tiles = owners * -(-sizes.tokens_each * v.heads // v.q_tile_rows)
     # A small problem needs few, and their slots would take more memory than its scores.
     entries = sizes.entries if problem.has_kv_indptr else sizes.entries_each
-    most_cost = units * (-(-entries * sizes.page_size // v.keys) + v.start_cost)
-    workers = max(min(programs // v.gang, -(-most_cost // LEAST_PIECE.value)), 1)
-    # Each part of a unit but the first brings this many programs to its merge.
-    parts = max(workers // units, 2)
-    hands = max(-(-steps_of_unit(parts, v.rows, v.padded_width) // (parts - 1)), 3)
+    most_cost = q_tiles * (-(-entries * sizes.page_size // v.keys) + v.start_cost)
+    groups = max(min(ctas // v.group_size, -(-most_cost // LEAST_QUOTA.value)), 1)
+    # Each split of a Q tile but the first brings this many CTAs to its merge.
+    splits = max(groups // q_tiles, 2)
+    ctas_each = max(-(-merge_steps(splits, v.rows, v.padded_width) // (splits - 1)), 3)
     grids = [
-        (kernels.attend, (workers * v.gang, 1)),
-        (kernels.combine, (workers * v.gang, hands)),
+        (kernels.attend, (groups * v.group_size, 1)),
+        (kernels.combine, (groups * v.group_size, ctas_each)),
     ]
-    if v.surveyed:
-        grids.insert(0, (kernels.schedule, (owners, min(-(-units // owners), 1024))))
-    return grids, sizes._replace(units=units, workers=workers, slots=2 * workers * v.gang)
+    if v.has_prepass:
+        grids.insert(0, (kernels.schedule, (owners, min(-(-q_tiles // owners), 1024))))
+    return grids, sizes._replace(q_tiles=q_tiles, groups=groups, slots=2 * groups * v.group_size)

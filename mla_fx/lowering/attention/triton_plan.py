@@ -46,7 +46,7 @@ class Plan:
             if self.searching:
                 self._search(search_space(self.gpu.arch, work), call)
             candidates = list(tilings(self.gpu.arch, work))
-            if self.preferred and (work.suits_hopper_loops or not self.preferred.by_hand):
+            if self.preferred and (work.suits_gluon or not self.preferred.gluon):
                 candidates.insert(0, self.preferred)
             return self._first_usable(candidates, call)
 
@@ -62,7 +62,7 @@ class Plan:
     def _prepare(self, tiling: Tiling, call: AttentionCall) -> Launches | None:
         p = self.problem
         build = functools.partial(prepare, p, self.gpu, tiling, call)
-        if not tiling.by_hand:
+        if not tiling.gluon:
             return build()
         cache = FORMATS.get(p.cache_dtype, "16-bit")
         name = f"the Gluon attention kernel for {tiling.rows} rows over a {cache} cache"
@@ -83,9 +83,9 @@ def _try_tiling(tiling: Tiling, cache: torch.dtype, gpu: Gpu, device: torch.devi
     """Against the portable kernel. With few CTAs, each takes many tiles and a request is split."""
     call = _small_call(tiling.rows // 16, cache, device)
     plan = Plan(describe(call), gpu._replace(multiprocessors=3))
-    work = workload_of(plan.problem, layouts_of(call))._replace(suits_hopper_loops=False)
+    work = workload_of(plan.problem, layouts_of(call))._replace(suits_gluon=False)
     portable = plan._first_usable(tilings(gpu.arch, work), call)
-    tuned = prepare(plan.problem, plan.gpu, tiling._replace(gang=1), call)
+    tuned = prepare(plan.problem, plan.gpu, tiling._replace(group_size=1), call)
     if tuned is None:
         raise MemoryError("it takes more shared memory than the GPU has")
     trials.require_agreement(*(run.start(call, addresses_of(call))[0] for run in (tuned, portable)))

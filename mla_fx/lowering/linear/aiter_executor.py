@@ -1,4 +1,4 @@
-"""AITER's `gemm_a16wfp4`, which quantises the activations too. This has not run on an AMD GPU."""
+"""AITER's `gemm_a16wfp4`, which quantizes the activations too. This has not run on an AMD GPU."""
 
 import math
 from typing import Any, NamedTuple

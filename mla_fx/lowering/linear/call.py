@@ -29,6 +29,6 @@ class LinearCall(NamedTuple):
     # x's type, which None also means, or float32.
     out_dtype: torch.dtype | None = None
     # The graph has rounded x to MXFP4 itself: each block of 32 along K is E2M1 values times one
-    # power of two. Quantising x again then loses nothing, so an FP4 x FP4 GEMM may run even under
+    # power of two. Quantizing x again then loses nothing, so an FP4 x FP4 GEMM may run even under
     # precision="full". Executors that take x as it is ignore this.
     quantized_activations: bool = False

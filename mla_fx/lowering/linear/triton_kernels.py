@@ -33,19 +33,19 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     """With splits, it writes float32 sums without the bias, and `sum_launch` must follow."""
     p, t = problem, tiling
     declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
-    grid = t.programs(p.batch, p.rows, p.columns), t.splits
+    grid = t.ctas(p.batch, p.rows, p.columns), t.splits
     if t.kernel == "portable":
         constants: tuple = t.rows, t.columns, t.blocks, _entries(p), cuda_arch(arch)
         constants += (arch == "interpreter",)
         options = {"num_warps": t.warps, "num_stages": t.stages}
-        options |= {"launch_pdl": True} if _overlaps(arch) else {}
+        options |= {"launch_pdl": True} if _has_pdl(arch) else {}
         return _launch(portable_kernel, (declared,), constants, grid, p.device, arch, options)
 
     from mla_fx.kernels.linear.pipelined import pipelined_kernel
 
     constants = t.rows, t.columns, t.blocks, t.stages, t.kernel == "wgmma"
-    constants += _entries(p), _overlaps(arch)
-    options = {"num_warps": t.warps, "launch_pdl": _overlaps(arch)}
+    constants += _entries(p), _has_pdl(arch)
+    options = {"num_warps": t.warps, "launch_pdl": _has_pdl(arch)}
     if t.kernel == "mma" and t.stages * t.step_bytes > 128 * 1024:
         options["maxnreg"] = 255  # else ptxas may spill, to make room for a CTA that cannot fit
     return _launch(pipelined_kernel, (declared,), constants, grid, p.device, arch, options)
@@ -55,14 +55,14 @@ def sum_launch(problem: LinearProblem, splits: int, arch: str) -> Launch:
     p = problem
     declared = _declare(p, p.out_dtype), pointer(torch.float32, 16)
     grid = p.batch * p.rows * -(-p.columns // _SUM_COLUMNS), 1
-    options = {"launch_pdl": True} if _overlaps(arch) else {}
-    constants = splits, _SUM_COLUMNS, _overlaps(arch)
+    options = {"launch_pdl": True} if _has_pdl(arch) else {}
+    constants = splits, _SUM_COLUMNS, _has_pdl(arch)
     return _launch(add_splits_kernel, declared, constants, grid, p.device, arch, options)
 
 
 def dequantize_launch(problem: LinearProblem, arch: str) -> Launch:
     p, t = problem, _DEQUANTIZE
-    grid = t.programs(p.batch, p.depth, p.columns), 1
+    grid = t.ctas(p.batch, p.depth, p.columns), 1
     declared, constants = (_declare(p, p.x.dtype, bias=False),), (t.columns, t.blocks, _entries(p))
     return _launch(dequantize_kernel, declared, constants, grid, p.device, arch, {})
 
@@ -71,7 +71,7 @@ def _entries(problem: LinearProblem) -> int:
     return 0 if problem.code_table is None else math.prod(problem.code_table.shape)
 
 
-def _overlaps(arch: str) -> bool:
+def _has_pdl(arch: str) -> bool:
     """Whether a kernel may start while the one before it ends."""
     return cuda_arch(arch) >= 90
 

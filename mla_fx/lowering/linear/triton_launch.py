@@ -22,7 +22,7 @@ TILINGS_SEARCHED = 8
 
 
 class Schedule(NamedTuple):
-    tiling: Tiling | None  # None: dequantise, and call the vendor's GEMM
+    tiling: Tiling | None  # None: dequantize, and call the vendor's GEMM
     launches: tuple[triton_kernels.Launch, ...]
     sizes: tuple[int, ...]
 

@@ -18,7 +18,7 @@ from mla_fx.patterns.attention.paging import Paging, paged, unsliced, window_of
 from mla_fx.patterns.facts import Facts, arguments, is_tensor, operation, reach, value_of
 from mla_fx.patterns.indexing import Axis, Group, Read, Refusal, Space, axes_of, position_in
 from mla_fx.patterns.movement import RESHAPES, RULES, cast_source, follow, follow_casts, operand
-from mla_fx.patterns.mxfp4 import Dequantised, dequantisation
+from mla_fx.patterns.mxfp4 import Dequantized, dequantization
 from mla_fx.patterns.products import Contraction, Factor, Power, contraction, factor_of, scalings
 from mla_fx.patterns.selections import zeroings
 from mla_fx.patterns.terms import Term, apply, axes_in, float32, is_pointwise, lift, map_leaves
@@ -57,7 +57,7 @@ class Cache:
     paging: Paging | None = None
     lengths: tuple[Integer, ...] = ()  # slices that cut the slots down to the keys
     projection: Projection | None = None
-    packed: Dequantised | None = None  # `data` then holds MXFP4 codes
+    packed: Dequantized | None = None  # `data` then holds MXFP4 codes
     unpacked_type: torch.dtype | None = None  # the narrowest that the graph gives their values
 
     @property
@@ -313,9 +313,9 @@ def _mxfp4(space: Space, cache: Cache) -> Cache | None:
         return None
     column = space.axis("packed column", cache.feature.extent)  # the check splits it into blocks
     try:
-        packed = dequantisation(space, cache.data.at({cache.feature: column}), column)
+        packed = dequantization(space, cache.data.at({cache.feature: column}), column)
     except Refusal:
-        return None  # the graph's own dequantisation then stays, and the report says so
+        return None  # the graph's own dequantization then stays, and the report says so
     return replace(cache, data=packed.codes, packed=packed, unpacked_type=cache.precision)
 
 

@@ -13,7 +13,7 @@ from mla_fx.patterns.products import Factor, Power
 @dataclass(frozen=True)
 class Scales:
     scores: Factor  # varies over rows at most
-    latent: Factor  # dequantises the latent, as key and as value
+    latent: Factor  # dequantizes the latent, as key and as value
     rope: Factor
     latent_query: Factor  # what the two products do not share goes into their queries
     rope_query: Factor
@@ -55,7 +55,7 @@ def place_factors(operands: Operands, after: Factor) -> Scales:
     latent = _per_token(keys)
     if Counter(latent.powers) != Counter(_per_token(values).powers):
         raise Refusal(
-            "the latent has one scale for each token as a key and another as a value; dequantise "
+            "the latent has one scale for each token as a key and another as a value; dequantize "
             "it once"
         )
     if not latent.powers and keys.data.dtype in FP8:

@@ -56,5 +56,5 @@ def copies(match: Attention) -> tuple[str, ...]:
         return ("the cache is still gathered first: this form of indexing is not fused",)
     is_wide = value_of(node).itemsize > 1
     if is_wide and any(dtype != torch.bool and dtype.itemsize == 1 for dtype in stored_types(node)):
-        return ("the cache is still dequantised first: this format or scaling is not fused",)
+        return ("the cache is still dequantized first: this format or scaling is not fused",)
     return ()

@@ -36,7 +36,7 @@ from mla_fx.kernels.attention.hopper.staging import (
     unknown_zero,
     write_chunks,
 )
-from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
+from mla_fx.kernels.attention.schedule import Keys, WorkItem, has_bad_page
 from mla_fx.kernels.attention.softmax import (
     Rows,
     advance_softmax,
@@ -47,7 +47,7 @@ from mla_fx.kernels.attention.softmax import (
     score_factor,
 )
 from mla_fx.kernels.attention.tiles import first_key_of, join_planes
-from mla_fx.kernels.attention.work import for_each_share
+from mla_fx.kernels.attention.work import for_each_item
 from mla_fx.kernels.common.renames import barrier
 
 TRANSPOSED = gl.constexpr(product_layout(16, 4))
@@ -179,7 +179,7 @@ def _no_sums(v: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _fetch_bias(
     a: Arguments,
-    share: Share,
+    item: WorkItem,
     rows: Rows,
     keys: Keys,
     step: gl.tensor,
@@ -187,31 +187,33 @@ def _fetch_bias(
     v: gl.constexpr,
 ) -> gl.tensor:
     tile = first_key_of(keys, step, v), across(v.keys, BY_ROW)
-    return read_bias(a, share.request, rows, tile, keys, v) if v.bias_by_row else looked_up[1]
+    return read_bias(a, item.request, rows, tile, keys, v) if v.bias_by_row else looked_up[1]
 
 
 @gluon.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
-    request, first = share.request, gl.to_tensor(0)
+def _attend(
+    a: Arguments, item: WorkItem, keys: Keys, scan: gl.tensor, v: gl.constexpr
+) -> gl.tensor:
+    request, first = item.request, gl.to_tensor(0)
     tiles = allocate_tiles(v.dot_dtype if v.cache_format == "float" else gl.uint16, v.stages, v)
     # Loads return in order. So each small one starts before the copy that would hold it up.
     first_slots: gl.tuple = ()
     for i in gl.static_range(v.stages + 1):
-        first_slots += (look_up_tile(a, share, keys, i, v),)
-    first_scale_slots = look_up_scales(a, share, keys, 0, v)
-    scale_slots = look_up_scales(a, share, keys, 1, v)
-    rows = read_rows(a, share, down(v.rows, BY_ROW), v)
+        first_slots += (look_up_tile(a, item, keys, i, v),)
+    first_scale_slots = look_up_scales(a, item, keys, 0, v)
+    scale_slots = look_up_scales(a, item, keys, 1, v)
+    rows = read_rows(a, item, down(v.rows, BY_ROW), v)
     zeros = gl.zeros([v.rows, v.keys], gl.float32, BY_ROW)
     ones = gl.full([v.rows], 1.0, gl.float32, gl.SliceLayout(1, BY_ROW))
     softmax = begin_softmax(a, zeros, ones, v)
-    loaded = fetch_queries(a, share, v)
+    loaded = fetch_queries(a, item, v)
     fetched = fetch_scales(a, keys, first, first_scale_slots, v)
-    next_bias = _fetch_bias(a, share, rows, keys, first, first_scale_slots, v)
+    next_bias = _fetch_bias(a, item, rows, keys, first, first_scale_slots, v)
     refill(a, keys, first, first_slots[0], tiles, v)
     queries, factor = stage_queries(loaded, v)
     if v.stages == 2:
         refill(a, keys, first + 1, first_slots[1], tiles, v)
-    spoiled = has_bad_page(a, share, keys, scan, v)
+    spoiled = has_bad_page(a, item, keys, scan, v)
 
     shared = _allocate(queries, v)
     factor = score_factor(a, rows, gl.convert_layout(factor, gl.SliceLayout(1, BY_ROW)))
@@ -226,9 +228,9 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
             hopper.async_copy.wait_group(v.stages - 1)
             hopper.fence_async_shared()
         fetched = fetch_scales(a, keys, step + 1, scale_slots, v)
-        next_bias = _fetch_bias(a, share, rows, keys, step + 1, scale_slots, v)
-        scale_slots = look_up_scales(a, share, keys, step + 2, v)
-        slots, next_slots = next_slots, look_up_tile(a, share, keys, step + v.stages + 1, v)
+        next_bias = _fetch_bias(a, item, rows, keys, step + 1, scale_slots, v)
+        scale_slots = look_up_scales(a, item, keys, step + 2, v)
+        slots, next_slots = next_slots, look_up_tile(a, item, keys, step + v.stages + 1, v)
         if v.cache_format != "float":
             hopper.async_copy.wait_group(v.stages - 1)
         barrier()
@@ -261,9 +263,9 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
         sums = [x.T for x in _await_sums(sums, shared)]
     chunks = join_planes(sums, v)
     total = gl.where(spoiled, float("nan"), gl.sum(softmax.totals, 1))
-    return write_chunks(a, share, chunks, (softmax.top, total, softmax.unit), v)
+    return write_chunks(a, item, chunks, (softmax.top, total, softmax.value_scale), v)
 
 
 @gluon.jit
 def narrow_attention_kernel(a: Arguments, v: gl.constexpr) -> None:
-    for_each_share(_attend, a, scan_offsets(v), v)
+    for_each_item(_attend, a, scan_offsets(v), v)

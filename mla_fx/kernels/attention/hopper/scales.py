@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.formats import decode_e8m0, unpack
 from mla_fx.kernels.attention.hopper.staging import across, down
-from mla_fx.kernels.attention.schedule import Keys, Share
+from mla_fx.kernels.attention.schedule import Keys, WorkItem
 from mla_fx.kernels.attention.tiles import (
     find_slots,
     first_key_of,
@@ -38,9 +38,9 @@ def _offsets(v: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def look_up_scales(
-    a: Arguments, share: Share, keys: Keys, step: gl.tensor, v: gl.constexpr
+    a: Arguments, item: WorkItem, keys: Keys, step: gl.tensor, v: gl.constexpr
 ) -> gl.tuple:
-    return look_up(a, share, keys, first_key_of(keys, step, v), _offsets(v), v)
+    return look_up(a, item, keys, first_key_of(keys, step, v), _offsets(v), v)
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.schedule import Keys, Share
+from mla_fx.kernels.attention.schedule import Keys, WorkItem
 from mla_fx.kernels.attention.softmax import read_rows
 from mla_fx.kernels.attention.tiles import (
     find_slots,
@@ -16,7 +16,7 @@ from mla_fx.kernels.attention.tiles import (
     read_queries,
     words_of_chunk,
 )
-from mla_fx.kernels.attention.work import SCAN_BLOCK, sums_stand, write_share
+from mla_fx.kernels.attention.work import SCAN_BLOCK, sums_stand, write_item
 from mla_fx.kernels.common.renames import async_load
 
 
@@ -87,9 +87,9 @@ def allocate_tiles(dtype: gl.constexpr, tiles: gl.constexpr, v: gl.constexpr) ->
 
 
 @gluon.jit
-def fetch_queries(a: Arguments, share: Share, v: gl.constexpr) -> gl.tuple:
+def fetch_queries(a: Arguments, item: WorkItem, v: gl.constexpr) -> gl.tuple:
     layout: gl.constexpr = row_layout(v.rows, v.warps)
-    rows = read_rows(a, share, down(v.rows, layout), v)
+    rows = read_rows(a, item, down(v.rows, layout), v)
     columns, rope_columns = across(v.chunk_columns, layout), across(v.rope_columns, layout)
     return read_queries(a, rows, columns, rope_columns, v), rows
 
@@ -105,10 +105,10 @@ def stage_queries(fetched: gl.tuple, v: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def look_up_tile(
-    a: Arguments, share: Share, keys: Keys, step: gl.tensor, v: gl.constexpr
+    a: Arguments, item: WorkItem, keys: Keys, step: gl.tensor, v: gl.constexpr
 ) -> gl.tuple:
     offsets = down(v.keys, row_layout(v.keys, v.warps))
-    return look_up(a, share, keys, first_key_of(keys, step, v), offsets, v)
+    return look_up(a, item, keys, first_key_of(keys, step, v), offsets, v)
 
 
 @gluon.jit
@@ -147,19 +147,19 @@ def refill(
 
 @gluon.jit
 def write_chunks(
-    a: Arguments, share: Share, chunks: gl.tuple, softmax: gl.tuple, v: gl.constexpr
+    a: Arguments, item: WorkItem, chunks: gl.tuple, softmax: gl.tuple, v: gl.constexpr
 ) -> gl.tensor:
     """Returns whether the result stands."""
     layout: gl.constexpr = chunks[0].type.layout
     softmax = [gl.convert_layout(x, gl.SliceLayout(1, layout)) for x in softmax]
-    write_share(a, share, chunks, softmax, down(v.rows, layout), across(v.chunk_columns, layout), v)
+    write_item(a, item, chunks, softmax, down(v.rows, layout), across(v.chunk_columns, layout), v)
     return sums_stand(chunks, v)
 
 
 @gluon.jit
 def finish(
-    a: Arguments, share: Share, sums: gl.tuple, softmax: gl.tuple, v: gl.constexpr
+    a: Arguments, item: WorkItem, sums: gl.tuple, softmax: gl.tuple, v: gl.constexpr
 ) -> gl.tensor:
     layout: gl.constexpr = row_layout(v.rows, v.warps)
     chunks = [gl.convert_layout(chunk, layout) for chunk in join_planes(sums, v)]
-    return write_chunks(a, share, chunks, softmax, v)
+    return write_chunks(a, item, chunks, softmax, v)

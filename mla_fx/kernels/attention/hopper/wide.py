@@ -29,7 +29,7 @@ from mla_fx.kernels.attention.hopper.staging import (
     start_copy,
     unknown_zero,
 )
-from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
+from mla_fx.kernels.attention.schedule import Keys, WorkItem, has_bad_page
 from mla_fx.kernels.attention.softmax import (
     advance_softmax,
     begin_softmax,
@@ -41,7 +41,7 @@ from mla_fx.kernels.attention.softmax import (
     score_factor,
 )
 from mla_fx.kernels.attention.tiles import find_slots, first_key_of, look_up, read_scales
-from mla_fx.kernels.attention.work import for_each_share
+from mla_fx.kernels.attention.work import for_each_item
 from mla_fx.kernels.common.renames import barrier
 
 SCORING_WARPS = gl.constexpr(4)
@@ -54,13 +54,13 @@ WEIGHTS_USED = gl.constexpr(3)
 class Shared(NamedTuple):
     tiles: Any  # for each chunk, two tiles
     weights: Any
-    by_row: Any  # the decay at each step; at the end the softmax's top, total and unit
+    by_row: Any  # the decay at each step; at the end the softmax's top, total and value scale
     barriers: Any
 
 
 @gluon.jit
 def _read_bias(
-    a: Arguments, share: Share, keys: Keys, first_key: gl.tensor, like: gl.tensor, v: gl.constexpr
+    a: Arguments, item: WorkItem, keys: Keys, first_key: gl.tensor, like: gl.tensor, v: gl.constexpr
 ) -> gl.tensor:
     """In the layout of `like`. A thread reads once for its rows of one token."""
     GROUPS: gl.constexpr = v.rows // v.bias_group
@@ -68,8 +68,8 @@ def _read_bias(
     layout: gl.constexpr = (
         gl.SliceLayout(1, grouped.type.layout) if v.bias_group > 1 else like.type.layout
     )
-    rows = read_rows(a, share, down(GROUPS, layout) * v.bias_group, v)
-    bias = read_bias(a, share.request, rows, (first_key, across(v.keys, layout)), keys, v)
+    rows = read_rows(a, item, down(GROUPS, layout) * v.bias_group, v)
+    bias = read_bias(a, item.request, rows, (first_key, across(v.keys, layout)), keys, v)
     if v.bias_group > 1:
         bias = gl.broadcast(bias[:, None, :], grouped)[0].reshape(like.shape)
         bias = gl.convert_layout(bias, like.type.layout)
@@ -78,11 +78,11 @@ def _read_bias(
 
 @gluon.jit
 def _score(
-    a: Arguments, share: Share, keys: Keys, queries: gl.tuple, shared: Shared, v: gl.constexpr
+    a: Arguments, item: WorkItem, keys: Keys, queries: gl.tuple, shared: Shared, v: gl.constexpr
 ) -> None:
     layout: gl.constexpr = product_layout(v.keys, SCORING_WARPS)
-    request, offsets = share.request, across(v.keys, layout)
-    rows = read_rows(a, share, down(v.rows, layout), v)
+    request, offsets = item.request, across(v.keys, layout)
+    rows = read_rows(a, item, down(v.rows, layout), v)
     ones = gl.full([v.rows], 1.0, gl.float32, gl.SliceLayout(1, layout))
     factor = score_factor(a, rows, ones)
     zeros = gl.zeros([v.rows, v.keys], gl.float32, layout)
@@ -98,10 +98,10 @@ def _score(
         # they would queue behind the next tile's copy.
         if a.ptr.bias is not None:
             barrier()
-        looked_up = look_up(a, share, keys, first_key, offsets, v)
+        looked_up = look_up(a, item, keys, first_key, offsets, v)
         slots, seen = find_slots(a, keys, first_key, offsets, looked_up, v)
         scale, _ = read_scales(a, slots, seen, v)
-        bias = _read_bias(a, share, keys, first_key, zeros, v)
+        bias = _read_bias(a, item, keys, first_key, zeros, v)
         if a.ptr.bias is not None:
             barrier()
         scores = hopper.warpgroup_mma_init(zeros)
@@ -122,7 +122,7 @@ def _score(
         mbarrier.arrive(shared.barriers.index(WEIGHTS_READY))
     shared.by_row.index(1).store(softmax.top)
     shared.by_row.index(2).store(gl.sum(softmax.totals, 1))
-    shared.by_row.index(3).store(softmax.unit)
+    shared.by_row.index(3).store(softmax.value_scale)
 
 
 @gluon.jit
@@ -135,11 +135,11 @@ def _refill(
 
 
 @gluon.jit
-def _sum(a: Arguments, share: Share, keys: Keys, shared: Shared, v: gl.constexpr) -> gl.tuple:
+def _sum(a: Arguments, item: WorkItem, keys: Keys, shared: Shared, v: gl.constexpr) -> gl.tuple:
     layout: gl.constexpr = product_layout(v.chunk_columns, v.warps)
     sums = (gl.zeros([v.rows, v.chunk_columns], gl.float32, layout),) * v.chunks
     for step in range(gl.cdiv(keys.end - keys.first, v.keys)):
-        looked_up = look_up_tile(a, share, keys, step + 2, v)
+        looked_up = look_up_tile(a, item, keys, step + 2, v)
         weights = shared.weights.index(unknown_zero(first_key_of(keys, step, v)))
         mbarrier.wait(shared.barriers.index(WEIGHTS_READY), step % 2)
         decay = shared.by_row.index(0).load(gl.SliceLayout(1, layout))[:, None]
@@ -155,34 +155,36 @@ def _sum(a: Arguments, share: Share, keys: Keys, shared: Shared, v: gl.constexpr
 
 
 @gluon.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
+def _attend(
+    a: Arguments, item: WorkItem, keys: Keys, scan: gl.tensor, v: gl.constexpr
+) -> gl.tensor:
     shared = Shared(
         allocate_tiles(v.dot_dtype, 2, v),
         allocate(v.dot_dtype, 1, v.rows, v.keys),
         gl.allocate_shared_memory(gl.float32, [4, v.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout()),
     )
-    looked_up = look_up_tile(a, share, keys, 0, v), look_up_tile(a, share, keys, 1, v)
+    looked_up = look_up_tile(a, item, keys, 0, v), look_up_tile(a, item, keys, 1, v)
     for i in gl.static_range(4):
         mbarrier.init(shared.barriers.index(i), 32 * v.warps if i < 2 else 1)
     barrier()
     _refill(a, keys, gl.to_tensor(0), looked_up[0], shared, v)
-    queries, _ = stage_queries(fetch_queries(a, share, v), v)
+    queries, _ = stage_queries(fetch_queries(a, item, v), v)
     _refill(a, keys, gl.to_tensor(1), looked_up[1], shared, v)
-    spoiled = has_bad_page(a, share, keys, scan, v)
+    spoiled = has_bad_page(a, item, keys, scan, v)
     sums = gl.warp_specialize(
-        [(_sum, (a, share, keys, shared, v)), (_score, (a, share, keys, queries, shared, v))],
+        [(_sum, (a, item, keys, shared, v)), (_score, (a, item, keys, queries, shared, v))],
         [SCORING_WARPS],
         [SCORING_REGISTERS],
     )
     layout: gl.constexpr = gl.SliceLayout(1, row_layout(v.rows, v.warps))
-    top, unit = shared.by_row.index(1).load(layout), shared.by_row.index(3).load(layout)
+    top, value_scale = shared.by_row.index(1).load(layout), shared.by_row.index(3).load(layout)
     total = gl.where(spoiled, float("nan"), shared.by_row.index(2).load(layout))
     for i in gl.static_range(4):
         mbarrier.invalidate(shared.barriers.index(i))
-    return finish(a, share, sums, (top, total, unit), v)
+    return finish(a, item, sums, (top, total, value_scale), v)
 
 
 @gluon.jit
 def wide_attention_kernel(a: Arguments, v: gl.constexpr) -> None:
-    for_each_share(_attend, a, scan_offsets(v), v)
+    for_each_item(_attend, a, scan_offsets(v), v)

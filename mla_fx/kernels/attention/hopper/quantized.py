@@ -1,4 +1,4 @@
-"""64 rows over a quantised cache. Each word is unpacked once, for both products."""
+"""64 rows over a quantized cache. Each word is unpacked once, for both products."""
 
 # ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
 
@@ -29,7 +29,7 @@ from mla_fx.kernels.attention.hopper.staging import (
     stage_queries,
     unknown_zero,
 )
-from mla_fx.kernels.attention.schedule import Keys, Share, has_bad_page
+from mla_fx.kernels.attention.schedule import Keys, WorkItem, has_bad_page
 from mla_fx.kernels.attention.softmax import (
     advance_softmax,
     begin_softmax,
@@ -39,7 +39,7 @@ from mla_fx.kernels.attention.softmax import (
     score_factor,
 )
 from mla_fx.kernels.attention.tiles import first_key_of
-from mla_fx.kernels.attention.work import for_each_share
+from mla_fx.kernels.attention.work import for_each_item
 from mla_fx.kernels.common.renames import barrier
 
 
@@ -49,14 +49,16 @@ def _zeros(columns: gl.constexpr, v: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _look_up(a: Arguments, share: Share, keys: Keys, step: gl.tensor, v: gl.constexpr) -> gl.tuple:
-    return look_up_tile(a, share, keys, step, v), look_up_scales(a, share, keys, step, v)
+def _look_up(
+    a: Arguments, item: WorkItem, keys: Keys, step: gl.tensor, v: gl.constexpr
+) -> gl.tuple:
+    return look_up_tile(a, item, keys, step, v), look_up_scales(a, item, keys, step, v)
 
 
 @gluon.jit
 def _fetch_tile(
     a: Arguments,
-    share: Share,
+    item: WorkItem,
     keys: Keys,
     step: gl.tensor,
     looked_up: gl.tuple,
@@ -67,7 +69,7 @@ def _fetch_tile(
     barrier()  # every warp has taken the last tile's words out of the buffers
     refill(a, keys, step, looked_up[0], buffers, v)
     scales = fetch_scales(a, keys, step, looked_up[1], v)
-    return _look_up(a, share, keys, step + 1, v), scales
+    return _look_up(a, item, keys, step + 1, v), scales
 
 
 @gluon.jit
@@ -100,17 +102,19 @@ def _add_values(
 
 
 @gluon.jit
-def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
-    request = share.request
+def _attend(
+    a: Arguments, item: WorkItem, keys: Keys, scan: gl.tensor, v: gl.constexpr
+) -> gl.tensor:
+    request = item.request
     buffers = allocate_tiles(gl.uint16, 1, v)
-    looked_up = _look_up(a, share, keys, 0, v)
-    looked_up, fetched = _fetch_tile(a, share, keys, gl.to_tensor(0), looked_up, buffers, v)
-    queries, factor = stage_queries(fetch_queries(a, share, v), v)
-    spoiled = has_bad_page(a, share, keys, scan, v)
+    looked_up = _look_up(a, item, keys, 0, v)
+    looked_up, fetched = _fetch_tile(a, item, keys, gl.to_tensor(0), looked_up, buffers, v)
+    queries, factor = stage_queries(fetch_queries(a, item, v), v)
+    spoiled = has_bad_page(a, item, keys, scan, v)
 
     zeros = _zeros(v.keys, v)
     SCORES: gl.constexpr = zeros.type.layout
-    rows = read_rows(a, share, down(v.rows, SCORES), v)
+    rows = read_rows(a, item, down(v.rows, SCORES), v)
     factor = score_factor(a, rows, gl.convert_layout(factor, gl.SliceLayout(1, SCORES)))
     softmax = begin_softmax(a, zeros, gl.full_like(factor, 1.0), v)
     sums = (_zeros(v.chunk_columns // v.planes, v),) * (v.chunks * v.planes)
@@ -139,7 +143,7 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
         # Not before: the fences above would wait for these loads.
         tile = first_key, across(v.keys, SCORES)
         bias = read_bias(a, request, rows, tile, keys, v)
-        looked_up, fetched = _fetch_tile(a, share, keys, step + 1, looked_up, buffers, v)
+        looked_up, fetched = _fetch_tile(a, item, keys, step + 1, looked_up, buffers, v)
         scale = take_scale(scales[0], SCORES, v.latent_scale)
         if v.one_scale:
             scores = hopper.warpgroup_mma_wait(0, (latent,) + values + ropes)[0] * scale
@@ -154,9 +158,9 @@ def _attend(a: Arguments, share: Share, keys: Keys, scan: gl.tensor, v: gl.const
         sums = _add_values(sums, decay, weights, values, zero)
 
     total = gl.where(spoiled, float("nan"), gl.sum(softmax.totals, 1))
-    return finish(a, share, sums, (softmax.top, total, softmax.unit), v)
+    return finish(a, item, sums, (softmax.top, total, softmax.value_scale), v)
 
 
 @gluon.jit
-def quantised_attention_kernel(a: Arguments, v: gl.constexpr) -> None:
-    for_each_share(_attend, a, scan_offsets(v), v)
+def quantized_attention_kernel(a: Arguments, v: gl.constexpr) -> None:
+    for_each_item(_attend, a, scan_offsets(v), v)
