@@ -8,10 +8,7 @@ from tests.fuzz.cases import Case, D, H, queries_and_cache
 
 USES = [
     *("out", "out", "out.mT", "out[1:]", "out.mul_(2)", "out.flatten()"),
-    *(
-        "out.as_strided([2], [3])",
-        "out.as_strided([2], [1], 1) + 0",
-    ),
+    *("out.as_strided([2], [3])", "out.as_strided([2], [1], 1) + 0"),
 ]
 ENDS = ["outs", "outs", "torch.stack(outs)", "torch.cat(outs), outs[-1]", "outs[1:]"]
 
