@@ -16,8 +16,8 @@ from benchmarks import attention_models as models
 from benchmarks.attention_models import LATENT, SCALE
 from benchmarks.rows import OURS, Row
 from benchmarks.timing import cold_copies, graph_microseconds, graphs_in_turn
-from mla_fx.lowering.attention.dispatch import launches_seen
-from mla_fx.lowering.executor import planned
+from mla_fx.lowering.dispatch import launches_seen
+from mla_fx.lowering.registry import planned
 from mla_fx.ops import mla_attention, mxfp4_linear
 
 GROUPS = "ops", "ops beside Inductor"

@@ -5,14 +5,14 @@ import importlib
 from mla_fx import torch_version  # noqa: F401  # first: it explains why the rest would fail
 
 # isort: split
+from mla_fx import lowering as lowering  # it implements the ops
 from mla_fx import nn, ops, torch_internals
 from mla_fx.backend import backend as _backend
 from mla_fx.backend import inductor_options
-from mla_fx.errors import MlaFxWarning, NothingRewritten
+from mla_fx.errors import ExecutorError, MlaFxWarning, NothingRewritten
 from mla_fx.explanation import explain
 from mla_fx.exporting import rewrite_exported
 from mla_fx.ledger import summary
-from mla_fx.lowering.executor import ExecutorError
 from mla_fx.report import Miss, Report, Rewrite
 
 __version__ = "0.1.0"

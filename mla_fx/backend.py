@@ -1,6 +1,7 @@
 """`backend="mla_fx"`: stock Inductor with our pass."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -20,6 +21,8 @@ from mla_fx.torch_internals import compilation
 # the pass cannot hold it.
 _listener: ContextVar[Callable[[Report], None]] = ContextVar("listener", default=ledger.record)
 
+_graphs = logging.getLogger("mla_fx.graphs")
+
 _SKIPPED = "mode='lite' and use_joint_graph_passes=False skip our pass; use another mode"
 
 
@@ -37,10 +40,12 @@ def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]
 
 def _run_pass(options: Options, graph: Graph) -> None:
     original = set(graph.nodes)
+    _graphs.debug("before the pass:\n%s", graph)
     report = rewrite_graph(graph, options)
     if len(report.rewrites) > 1:
         with safety_net(graph, options, report):
             store_shared_arguments(graph, original)
+    _graphs.debug("after the pass:\n%s", graph)
     if compilation.is_region(graph):
         compilation.scratch().setdefault("regions", Report()).extend(report)
         return

@@ -1,8 +1,12 @@
-"""What users catch and filter. `ExecutorError` is with the executors."""
+"""What users catch and filter."""
 
 
 class MlaFxWarning(UserWarning):
     """The class of all our warnings."""
+
+
+class ExecutorError(RuntimeError):
+    """The executor that the user forced cannot run the problem."""
 
 
 class NothingRewritten(RuntimeError):

@@ -3,12 +3,12 @@
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from mla_fx.algebra.facts import Facts, arguments, reach
+from mla_fx.algebra.reads import Refusal
 from mla_fx.diagnosis import attention, linear
-from mla_fx.lowering.executor import Policy
 from mla_fx.net import failure, safety_net
+from mla_fx.ops.policy import Policy
 from mla_fx.options import Options
-from mla_fx.patterns.facts import Facts, arguments, reach
-from mla_fx.patterns.indexing import Refusal
 from mla_fx.patterns.refusals import Declined, Training, Unrelated
 from mla_fx.report import Miss, Report, Rewrite, source_line
 from mla_fx.rewrites.attention.rule import ATTENTION

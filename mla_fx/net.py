@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from mla_fx import ledger
-from mla_fx.lowering.executor import ExecutorError
+from mla_fx.errors import ExecutorError
 from mla_fx.options import Options
 from mla_fx.report import NOWHERE, Miss, Report
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mla_fx.kernels.common.trials import gluon_is_on
-from mla_fx.lowering.executor import EXECUTORS, PRECISIONS, Policy
+from mla_fx.ops.policy import EXECUTORS, PRECISIONS, Policy
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "mla_fx.executor": ("auto", *EXECUTORS),

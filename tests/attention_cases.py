@@ -5,8 +5,9 @@ import math
 
 import torch
 
-from mla_fx.lowering.attention.call import AttentionCall
 from mla_fx.ops.attention import attention
+from mla_fx.ops.attention_call import AttentionCall
+from mla_fx.ops.policy import with_policy
 from tests.numerics import relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -17,7 +18,7 @@ TOLERANCE = {BF16: 2**-8, FP16: 2**-10, FP32: 1e-5}
 
 
 def run(call, executor):
-    return attention(*call, executor)
+    return attention(*with_policy(call, executor))
 
 
 def to_device(call, device):

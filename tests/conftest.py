@@ -45,9 +45,9 @@ def on_device(device):
 @pytest.fixture
 def fresh_plans():
     """For settings that a plan reads only when it is made."""
-    from mla_fx.lowering.attention.dispatch import launches_seen
     from mla_fx.lowering.device import gpu
-    from mla_fx.lowering.executor import planned
+    from mla_fx.lowering.dispatch import launches_seen
+    from mla_fx.lowering.registry import planned
 
     def forget():
         for cache in planned, launches_seen, gpu:

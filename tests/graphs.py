@@ -30,7 +30,7 @@ class Compiled(NamedTuple):
         """The arguments, by name, of each call of one of our ops."""
         target = getattr(torch.ops.mla_fx, name).default
         nodes = [node for graph in self.graphs for node in graph.nodes if node.target is target]
-        return [mla_fx.patterns.facts.arguments(node) for node in nodes]
+        return [mla_fx.algebra.facts.arguments(node) for node in nodes]
 
 
 def compile_and_run(fn, *args, codegen=False, **keywords):

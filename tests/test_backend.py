@@ -175,6 +175,21 @@ def test_disk_caches_follow_the_options_and_the_source(tmp_path):
     assert printed.stdout.split() == ["False", "True", "True", "False", "1", "False", "False"]
 
 
+def test_a_moved_private_name_gives_a_clear_error(monkeypatch):
+    monkeypatch.delitem(sys.modules, "mla_fx.torch_internals.names")
+    monkeypatch.delattr(torch._ops, "OpOverload")
+    with pytest.raises(ImportError, match=r"has moved .*OpOverload.*use torch 2.11 to"):
+        mla_fx.torch_version.import_internals()
+
+
+def test_the_graph_is_logged_before_and_after_the_pass(caplog):
+    with caplog.at_level("DEBUG", "mla_fx.graphs"):
+        mla_fx.explain(attend)(*inputs())
+    before, after = caplog.text.split("after the pass")
+    assert "aten.bmm" in before and "mla_fx.attention" not in before
+    assert "aten.bmm" not in after and "mla_fx.attention" in after
+
+
 def test_torch_versions():
     with pytest.raises(ImportError, match=r"2\.11 to 2\.16, and this is 2\.9\.1"):
         torch_version.check("2.9.1+cu128")

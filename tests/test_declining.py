@@ -14,7 +14,7 @@ from mla_fx import torch_internals
 from mla_fx.graph_pass import rewrite_graph
 from mla_fx.kernels.common import trials
 from mla_fx.lowering import device as devices
-from mla_fx.lowering.attention import estimate
+from mla_fx.lowering import estimate
 from mla_fx.options import split_options
 from tests.numerics import relative_error
 

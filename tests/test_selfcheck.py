@@ -10,7 +10,7 @@ import torch
 
 from mla_fx.__main__ import main
 from mla_fx.lowering.aiter import installation
-from mla_fx.lowering.attention import torch_executor
+from mla_fx.lowering.torch import attention as torch_executor
 from mla_fx.selfcheck import command, running
 from mla_fx.selfcheck.cases import cases_for
 from mla_fx.selfcheck.reference import relative_error

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, is_tensor, operation
+from mla_fx.algebra.products import MATMULS
+from mla_fx.algebra.reads import Refusal
 from mla_fx.diagnosis.upstream import WRITES, Origins, before, nearest, origins, shape
 from mla_fx.patterns.attention.sites import EXPONENTIALS, FUSED_ATTENTION, is_product, weighs
-from mla_fx.patterns.facts import Facts, is_tensor, operation
-from mla_fx.patterns.indexing import Refusal
-from mla_fx.patterns.products import MATMULS
 from mla_fx.patterns.refusals import Declined, NoLatent, Training, Unrelated
 
 aten = torch.ops.aten

@@ -3,10 +3,10 @@
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, operation, value_of
+from mla_fx.algebra.products import MATMULS
+from mla_fx.algebra.reads import Refusal
 from mla_fx.diagnosis.upstream import nearest, shape
-from mla_fx.patterns.facts import Facts, operation, value_of
-from mla_fx.patterns.indexing import Refusal
-from mla_fx.patterns.products import MATMULS
 from mla_fx.patterns.refusals import Declined, Training, Unrelated
 
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.facts import Facts, as_expr, is_tensor, operation, value_of
-from mla_fx.patterns.movement import RULES
-from mla_fx.patterns.terms import is_pointwise
+from mla_fx.algebra.facts import Facts, as_expr, is_tensor, operation, value_of
+from mla_fx.algebra.movement import RULES
+from mla_fx.algebra.terms import is_pointwise
 
 aten = torch.ops.aten
 

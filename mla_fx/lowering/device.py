@@ -54,6 +54,6 @@ def why_no_triton(device: torch.device, forced: bool) -> str | None:
 
 
 def _compile_and_run(place: trials.Place) -> None:
-    from mla_fx.kernels.launch import probe
+    from mla_fx.kernels.common.launch import probe
 
     probe(place, fast=False)

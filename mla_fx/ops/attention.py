@@ -1,47 +1,29 @@
 """`mla_attention`, and `torch.ops.mla_fx.attention`, which every rewritten attention becomes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from mla_fx.formats import as_bytes
-from mla_fx.lowering.attention import dispatch
-from mla_fx.lowering.attention.call import AttentionCall
-from mla_fx.lowering.attention.problem import output_dtype
-from mla_fx.lowering.executor import EXECUTORS, PRECISIONS
+from mla_fx.ops.attention_call import AttentionCall, output_dtype
 from mla_fx.ops.attention_checks import (
-    bad_value,
     cache_scales,
     check_indices,
     check_operands,
     checked_indptr,
 )
 from mla_fx.ops.library import define
+from mla_fx.ops.policy import check_policy
 
 Scale = Tensor | float | None
-_CALL_FIELDS = len(AttentionCall._fields)
 
 
-def _fake(*args: Any) -> tuple[Tensor, Tensor]:
-    call = AttentionCall(*args[:_CALL_FIELDS])
+def _fake(call: AttentionCall) -> tuple[Tensor, Tensor]:
     q = call.q_latent
     out = q.new_empty(q.shape, dtype=output_dtype(call))
     return out, q.new_empty(q.shape[:2] if call.return_lse else (0,), dtype=torch.float32)
 
 
-attention = define(
-    "attention(Tensor q_latent, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, "
-    "SymInt requests, Tensor? qo_indptr=None, Tensor? kv_indptr=None, Tensor? kv_stops=None, "
-    "Tensor? kv_indices=None, Tensor? kv_lens=None, Tensor? key_starts=None, "
-    "Tensor? key_ends=None, Tensor? bias=None, Tensor? keep_scores=None, Tensor? row_scale=None, "
-    "Tensor? latent_scale=None, Tensor? rope_scale=None, Tensor? code_table=None, "
-    "float scale=1.0, bool causal=False, bool return_lse=False, bool nan_if_empty=False, "
-    "bool torch_indexing=False, ScalarType? out_dtype=None, Tensor? visible=None, "
-    'str executor="auto", str precision="full", bool autotune=False) -> (Tensor, Tensor)',
-    dispatch.run,
-    _fake,
-)
+attention = define("attention", AttentionCall, _fake)
 
 
 def mla_attention(
@@ -82,10 +64,7 @@ def mla_attention(
     latent_scale, rope_scale = cache_scales(kv_scale, latent_cache, rope_cache)
     if not isinstance(scale, (int, float)):
         raise TypeError(f"mla_attention: scale is a {type(scale).__name__}, not a number")
-    if executor != "auto" and executor not in EXECUTORS:
-        raise bad_value(f"executor is {executor!r}, not 'auto' or one of {EXECUTORS}")
-    if precision not in PRECISIONS:
-        raise bad_value(f"precision is {precision!r}, not one of {PRECISIONS}")
+    check_policy("mla_attention", executor, precision)
     if check_values or q_latent.device.type == "cpu":
         sizes = q_latent.shape[0], latent_cache.shape[0], latent_cache.shape[1]
         qo_indptr = checked_indptr(qo_indptr, kv_indptr, kv_indices, kv_lens, *sizes)

@@ -1,11 +1,13 @@
 """Rejects a bad call of `mla_attention`, naming the argument at fault."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from mla_fx.formats import BLOCK, FLOAT_TYPES, SCALE_TYPES
-from mla_fx.lowering.attention.problem import FP8_DTYPES
-from mla_fx.ops.library import define
+from mla_fx.ops.attention_call import FP8_DTYPES
+from mla_fx.ops.library import define, implement
 
 MXFP4_TYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 INDEX_TYPES = (torch.int32, torch.int64)
@@ -122,15 +124,18 @@ def _check_indptr(name: str, indptr: Tensor, total: int, what: str) -> None:
         raise bad_value(f"{name} falls from {before} to {after} at index {i + 1}")
 
 
-def _check_values(
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_indices: Tensor | None,
-    kv_lens: Tensor | None,
-    tokens: int,
-    pages: int,
-    page_size: int,
-) -> Tensor:
+class _Indices(NamedTuple):
+    qo_indptr: Tensor
+    kv_indptr: Tensor
+    kv_indices: Tensor | None
+    kv_lens: Tensor | None
+    tokens: int
+    pages: int
+    page_size: int
+
+
+def _check_values(*args: Any) -> Tensor:
+    qo_indptr, kv_indptr, kv_indices, kv_lens, tokens, pages, page_size = _Indices(*args)
     if qo_indptr.is_cuda and torch.cuda.is_current_stream_capturing():
         raise bad_value("check_values waits for the GPU, which a CUDA graph cannot record")
     _check_indptr("qo_indptr", qo_indptr.cpu(), tokens, "tokens")
@@ -155,11 +160,11 @@ def _check_values(
     return qo_indptr.clone()
 
 
+def _copy_of_qo_indptr(call: _Indices) -> Tensor:
+    return call.qo_indptr.clone()
+
+
 # An op, so that a compiled graph checks at each call. It returns a copy of qo_indptr for the
 # attention to use, which keeps it in the graph and ahead of the attention.
-checked_indptr = define(
-    "checked_indptr(Tensor qo_indptr, Tensor kv_indptr, Tensor? kv_indices, Tensor? kv_lens, "
-    "SymInt tokens, SymInt pages, SymInt page_size) -> Tensor",
-    _check_values,
-    lambda qo_indptr, *_: qo_indptr.clone(),
-)
+checked_indptr = define("checked_indptr", _Indices, _copy_of_qo_indptr)
+implement(checked_indptr, _check_values)

@@ -1,11 +1,11 @@
-"""Registers our ops with PyTorch.
+"""Registers our ops with PyTorch. An op's schema is made from its typed call.
 
-Exported programs store calls to these ops, so a schema may only gain trailing arguments with
-defaults.
+Exported programs store calls to these ops, so a call may only gain trailing fields with defaults.
 """
 
+import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,17 @@ from mla_fx.torch_internals import autograd, skip_the_dispatcher
 
 # Library.define costs 4 us a call; torch.library.custom_op costs three to eight times that.
 _library = torch.library.Library("mla_fx", "DEF")
+_backwards: dict[Any, autograd.Backward] = {}
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    tuple[Tensor, Tensor]: "(Tensor, Tensor)",
+    torch.dtype | None: "ScalarType?",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+}
 
 
 def no_gradient(given: dict[str, Any], name: str, gradient: Tensor, *others: Tensor) -> Tensor:
@@ -21,20 +32,42 @@ def no_gradient(given: dict[str, Any], name: str, gradient: Tensor, *others: Ten
     return _refuse_gradient(gradient, given[name], name)
 
 
+def schema_of(name: str, call: Any, returns: Any) -> str:
+    def argument(field: str, kind: Any) -> str:
+        default = f"={call._field_defaults[field]!r}" if field in call._field_defaults else ""
+        return f"{_SCHEMA_TYPES[kind]} {field}{default}"
+
+    arguments = [argument(*item) for item in typing.get_type_hints(call).items()]
+    return f"{name}({', '.join(arguments)}) -> {_SCHEMA_TYPES[returns]}"
+
+
 def define(
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    backward: autograd.Backward = no_gradient,
+    name: str, call: Any, fake: Callable[[Any], Any], backward: autograd.Backward = no_gradient
 ) -> Any:
-    """Register `run` for every device and `fake` for tracing, and return the op."""
-    name = _library.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"mla_fx::{name}", fake, lib=_library)
+    """Returns the op. `fake` takes a call while tracing, and is annotated with the op's results."""
+    schema = schema_of(name, call, typing.get_type_hints(fake)["return"])
+    _library.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
+    torch.library.register_fake(f"mla_fx::{name}", lambda *args: fake(call(*args)), lib=_library)
     op = getattr(torch.ops.mla_fx, name).default
-    _library.impl(name, autograd.kernel(op, run, backward), "Autograd", with_keyset=True)
-    skip_the_dispatcher(op, run)
+    _backwards[op] = backward
     return op
+
+
+def implement(op: Any, run: Callable[..., Any]) -> None:
+    """For every device. `run` takes the call's fields, less any defaults at their end."""
+    _library.impl(op, run, "CompositeExplicitAutograd")
+    _library.impl(op, autograd.kernel(op, run, _backwards[op]), "Autograd", with_keyset=True)
+    skip_the_dispatcher(op, run)
+
+
+class _Refusal(NamedTuple):
+    gradient: Tensor
+    argument: Tensor
+    name: str
+
+
+def _like_the_argument(call: _Refusal) -> Tensor:
+    return call.argument.new_empty(call.argument.shape)
 
 
 def _refuse(gradient: Tensor, argument: Tensor, name: str) -> Tensor:
@@ -43,8 +76,5 @@ def _refuse(gradient: Tensor, argument: Tensor, name: str) -> Tensor:
     )
 
 
-_refuse_gradient = define(
-    "refuse_gradient(Tensor gradient, Tensor argument, str name) -> Tensor",
-    _refuse,
-    lambda gradient, argument, name: argument.new_empty(argument.shape),
-)
+_refuse_gradient = define("refuse_gradient", _Refusal, _like_the_argument)
+implement(_refuse_gradient, _refuse)

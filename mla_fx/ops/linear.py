@@ -5,22 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from mla_fx.formats import dequantize_mxfp4
-from mla_fx.lowering.executor import EXECUTORS, PRECISIONS, Policy, planned
-from mla_fx.lowering.linear.call import LinearCall
-from mla_fx.lowering.linear.problem import check, describe
 from mla_fx.ops.library import define, no_gradient
-
-_CALL_FIELDS = len(LinearCall._fields)
-
-
-def _run(*args: Any) -> Tensor:
-    call = LinearCall(*args[:_CALL_FIELDS])
-    executor, plan = planned("linear", describe(call), Policy(*args[_CALL_FIELDS:]))
-    return executor.run(plan, call)
+from mla_fx.ops.linear_call import LinearCall, check
+from mla_fx.ops.policy import check_policy
 
 
-def _fake(*args: Any) -> Tensor:
-    call = LinearCall(*args[:_CALL_FIELDS])
+def _fake(call: LinearCall) -> Tensor:
     check(*call[:6])
     return call.x.new_empty(*call.x.shape[:-1], call.codes.shape[-2], dtype=call.out_dtype)
 
@@ -36,14 +26,7 @@ def _backward(given: dict[str, Any], name: str, gradient: Tensor) -> Tensor:
     return no_gradient(given, name, gradient)
 
 
-linear = define(
-    "linear(Tensor x, Tensor codes, Tensor scales, Tensor? bias=None, Tensor? code_table=None, "
-    "ScalarType? out_dtype=None, bool quantized_activations=False, "
-    'str executor="auto", str precision="full", bool autotune=False) -> Tensor',
-    _run,
-    _fake,
-    _backward,
-)
+linear = define("linear", LinearCall, _fake, _backward)
 
 
 def mxfp4_linear(
@@ -67,10 +50,5 @@ def mxfp4_linear(
     for name, given in ("x", x), ("codes", codes), ("scales", scales), ("bias", bias):
         if not (isinstance(given, Tensor) or (name == "bias" and given is None)):
             raise TypeError(f"mxfp4_linear: {name} is a {type(given).__name__}, not a tensor")
-    if executor != "auto" and executor not in EXECUTORS:
-        raise ValueError(
-            f"mxfp4_linear: executor is {executor!r}, not 'auto' or one of {EXECUTORS}"
-        )
-    if precision not in PRECISIONS:
-        raise ValueError(f"mxfp4_linear: precision is {precision!r}, not one of {PRECISIONS}")
+    check_policy("mxfp4_linear", executor, precision)
     return linear(x, codes, scales, bias, None, None, False, executor, precision, False)

@@ -1,14 +1,21 @@
 """`quantize_mxfp4`."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from mla_fx import formats
-from mla_fx.lowering.device import why_no_triton
 from mla_fx.ops.library import define
 
 
-def _check(weight: Tensor, scale_rule: str) -> None:
+class QuantizeCall(NamedTuple):
+    weight: Tensor
+    scale_rule: str = "floor"
+
+
+def check(call: QuantizeCall) -> None:
+    weight, scale_rule = call
     if weight.dtype not in formats.FLOAT_TYPES:
         raise TypeError(f"quantize_mxfp4: weight is {weight.dtype}, not bf16, fp16 or float32")
     if weight.dim() == 0 or weight.shape[-1] % formats.BLOCK:
@@ -20,25 +27,14 @@ def _check(weight: Tensor, scale_rule: str) -> None:
         raise ValueError(f"quantize_mxfp4: scale_rule is {scale_rule!r}, not 'floor' or 'even'")
 
 
-def _run(weight: Tensor, scale_rule: str = "floor") -> tuple[Tensor, Tensor]:
-    _check(weight, scale_rule)
-    if weight.numel() == 0 or why_no_triton(weight.device, forced=False):
-        return formats.quantize_mxfp4(weight, scale_rule)
-    from mla_fx.lowering.quantize import quantize as with_triton
-
-    return with_triton(weight, scale_rule)
+def _fake(call: QuantizeCall) -> tuple[Tensor, Tensor]:
+    check(call)
+    *rows, depth = call.weight.shape
+    codes = call.weight.new_empty(*rows, depth // 2, dtype=torch.uint8)
+    return codes, codes.new_empty(*rows, depth // formats.BLOCK)
 
 
-def _fake(weight: Tensor, scale_rule: str = "floor") -> tuple[Tensor, Tensor]:
-    _check(weight, scale_rule)
-    *rows, depth = weight.shape
-    codes = weight.new_empty(*rows, depth // 2, dtype=torch.uint8)
-    return codes, weight.new_empty(*rows, depth // formats.BLOCK, dtype=torch.uint8)
-
-
-quantize = define(
-    'quantize(Tensor weight, str scale_rule="floor") -> (Tensor, Tensor)', _run, _fake
-)
+quantize = define("quantize", QuantizeCall, _fake)
 
 
 def quantize_mxfp4(weight: Tensor, *, scale_rule: str = "floor") -> tuple[Tensor, Tensor]:

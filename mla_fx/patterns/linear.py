@@ -7,13 +7,13 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, is_tensor, operation, value_of
+from mla_fx.algebra.movement import RESHAPES, Keep, cast_source, follow, lookup, operand
+from mla_fx.algebra.products import MATMULS, Contraction, Factor, contraction
+from mla_fx.algebra.reads import Group, Read, Refusal, Space, axes_of, position_in
 from mla_fx.formats import CODE_TYPES, FLOAT_TYPES, TABLE_SHAPES
-from mla_fx.patterns.facts import Facts, is_tensor, operation, value_of
-from mla_fx.patterns.indexing import Group, Read, Refusal, Space, axes_of, position_in
-from mla_fx.patterns.movement import RESHAPES, Keep, cast_source, follow, lookup, operand
 from mla_fx.patterns.mxfp4 import Dequantized, dequantization
 from mla_fx.patterns.mxfp4_activations import is_rounded_to_mxfp4
-from mla_fx.patterns.products import MATMULS, Contraction, Factor, contraction
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

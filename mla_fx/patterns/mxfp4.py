@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from mla_fx.algebra.constants import real_tensors
+from mla_fx.algebra.facts import is_tensor, operation, value_of
+from mla_fx.algebra.formulas import Formula, Table, Tracer, Unknown, Use, Value, cast, look_up
+from mla_fx.algebra.movement import RULES, lookup
+from mla_fx.algebra.products import MATMULS
+from mla_fx.algebra.reads import Group, Read, Refusal, Space, axes_of, extent_of, quotient
 from mla_fx.formats import BLOCK, CODE_TYPES, E2M1, NAN_SCALE, SCALE_TYPES, dequantize_mxfp4
-from mla_fx.patterns.constants import real_tensors
-from mla_fx.patterns.facts import is_tensor, operation, value_of
-from mla_fx.patterns.formulas import Formula, Table, Tracer, Unknown, Use, Value, cast, look_up
-from mla_fx.patterns.indexing import Group, Read, Refusal, Space, axes_of, extent_of, quotient
-from mla_fx.patterns.movement import RULES, lookup
-from mla_fx.patterns.products import MATMULS
 from mla_fx.report import source_line
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -9,14 +9,14 @@ import functools
 import sympy
 import torch
 
+from mla_fx.algebra.constants import real_tensors
+from mla_fx.algebra.facts import operation
+from mla_fx.algebra.formulas import Formula, Tracer, Unknown
+from mla_fx.algebra.movement import cast_source, follow, operand, source_of
+from mla_fx.algebra.products import before_reduction, reduced_dim
+from mla_fx.algebra.reads import Group, Read, Refusal, Space, axes_of, position_in
 from mla_fx.formats import E2M1, FLOAT_TYPES
-from mla_fx.patterns.constants import real_tensors
-from mla_fx.patterns.facts import operation
-from mla_fx.patterns.formulas import Formula, Tracer, Unknown
-from mla_fx.patterns.indexing import Group, Read, Refusal, Space, axes_of, position_in
-from mla_fx.patterns.movement import cast_source, follow, operand, source_of
 from mla_fx.patterns.mxfp4 import split_into_blocks, unpacked_from
-from mla_fx.patterns.products import before_reduction, reduced_dim
 
 aten = torch.ops.aten
 

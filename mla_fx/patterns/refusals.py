@@ -1,6 +1,6 @@
 """The refusals that are told apart from the rest. A plain one says what the user can mend."""
 
-from mla_fx.patterns.indexing import Refusal
+from mla_fx.algebra.reads import Refusal
 
 
 class Declined(Refusal):

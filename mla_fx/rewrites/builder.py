@@ -11,7 +11,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
@@ -25,8 +24,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mla_fx import torch_internals
-from mla_fx.patterns.facts import Facts, as_expr, frozen, value_of
-from mla_fx.patterns.indexing import (
+from mla_fx.algebra.facts import Facts, as_expr, frozen, value_of
+from mla_fx.algebra.reads import (
     Axis,
     Group,
     Read,
@@ -38,8 +37,9 @@ from mla_fx.patterns.indexing import (
     last_of,
     quotient,
 )
-from mla_fx.patterns.terms import Constant, Operand, Position, Term
+from mla_fx.algebra.terms import Constant, Operand, Position, Term
 from mla_fx.rewrites.numbers import ARITHMETIC, Holder, holders
+from mla_fx.torch_internals.names import OpOverload, enable_python_dispatcher
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -108,7 +108,7 @@ class Builder:
             node.meta["unbacked_bindings"] = bindings
         if "stack_trace" in self._site.meta:
             node.meta["stack_trace"] = self._site.meta["stack_trace"]
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, OpOverload):
             node.meta["original_aten"] = target
         return node
 

@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 
 from mla_fx import torch_internals
-from mla_fx.patterns.facts import Facts, has_effect, operation, reach
+from mla_fx.algebra.facts import Facts, has_effect, operation, reach
 
 aten = torch.ops.aten
 

@@ -3,16 +3,16 @@
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.products import Factor
+from mla_fx.algebra.reads import Group, Read, axes_of, extent_of, position_in
 from mla_fx.formats import FLOAT_TYPES
-from mla_fx.lowering.executor import Policy
-from mla_fx.lowering.linear.call import LinearCall
-from mla_fx.lowering.linear.problem import LinearProblem, describe
-from mla_fx.lowering.linear.triton_executor import why_no_gain
+from mla_fx.lowering.linear_problem import LinearProblem, describe
+from mla_fx.lowering.triton.linear import why_no_gain
 from mla_fx.ops.linear import linear
+from mla_fx.ops.linear_call import LinearCall
+from mla_fx.ops.policy import Policy
 from mla_fx.patterns import linear as pattern
-from mla_fx.patterns.indexing import Group, Read, axes_of, extent_of, position_in
 from mla_fx.patterns.linear import LinearMatch
-from mla_fx.patterns.products import Factor
 from mla_fx.patterns.refusals import Declined
 from mla_fx.rewrites.builder import Builder
 from mla_fx.rewrites.rule import Outcome, Rule, at_this_call, choose_for_a_graph

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.facts import SYMBOLIC, as_expr, value_of
+from mla_fx.algebra.facts import SYMBOLIC, as_expr, value_of
 
 # By the name of the sympy function.
 ARITHMETIC: dict[str, Callable[..., Any]] = {

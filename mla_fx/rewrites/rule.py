@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
-from mla_fx.lowering.executor import Choice, Policy, choose
-from mla_fx.patterns.facts import SYMBOLIC, Facts, as_expr, value_of
+from mla_fx.algebra.facts import SYMBOLIC, Facts, as_expr, value_of
+from mla_fx.lowering.registry import Choice, choose
+from mla_fx.ops.policy import Policy
 from mla_fx.patterns.refusals import Declined
 from mla_fx.rewrites.builder import Builder
+from mla_fx.torch_internals.names import FakeTensorMode, unset_fake_temporarily
 
 SizeChanges = dict[sympy.Symbol, sympy.Expr]
 

@@ -8,7 +8,7 @@ import math
 from torch.fx import Graph, Node
 
 from mla_fx import torch_internals
-from mla_fx.patterns.facts import Facts, is_tensor, value_of
+from mla_fx.algebra.facts import Facts, is_tensor, value_of
 from mla_fx.rewrites.builder import Builder, can_view, storage_of
 
 

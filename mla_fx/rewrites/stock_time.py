@@ -11,10 +11,10 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
-from mla_fx.lowering.attention.estimate import Rates, Time
+from mla_fx.algebra.facts import Facts, arguments, as_expr, is_tensor, operation, value_of
+from mla_fx.algebra.products import MATMULS
+from mla_fx.lowering.estimate import Rates, Time
 from mla_fx.patterns.attention.sites import FUSED_ATTENTION
-from mla_fx.patterns.facts import Facts, arguments, as_expr, is_tensor, operation, value_of
-from mla_fx.patterns.products import MATMULS
 from mla_fx.rewrites.rule import SizeChanges, size_at_this_call
 
 aten = torch.ops.aten

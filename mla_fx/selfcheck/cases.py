@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mla_fx.lowering.aiter import allow_list, installation, settings
-from mla_fx.lowering.executor import Policy
 from mla_fx.ops.attention import attention
 from mla_fx.ops.linear import linear
+from mla_fx.ops.policy import Policy, with_policy
 from mla_fx.selfcheck import reference
 from mla_fx.selfcheck.reference import LATENT, PAGE_SIZE, ROW, SCALE, Attention, relative_error
 
@@ -84,7 +84,7 @@ def _worst(errors: list[float]) -> float:
 
 def _attention(shape: Attention, policy: Policy, device: torch.device) -> float:
     call, *wanted = reference.attention_problem(shape, device)
-    results = attention(*call, *policy)[: 1 + shape.lse]
+    results = attention(*with_policy(call, *policy))[: 1 + shape.lse]
     return _worst([relative_error(*pair) for pair in zip(results, wanted, strict=False)])
 
 
@@ -96,15 +96,15 @@ def _linear(
     shape: tuple[int, int, int], rounded: bool, policy: Policy, device: torch.device
 ) -> float:
     call, wanted = reference.linear_problem(shape, rounded, device)
-    return relative_error(linear(*call, *policy), wanted)
+    return relative_error(linear(*with_policy(call, *policy)), wanted)
 
 
 def _replay(shape: Attention, policy: Policy, device: torch.device) -> float:
     call, _, _ = reference.attention_problem(shape, device)
-    attention(*call, *policy)  # nothing can be compiled during a capture
+    attention(*with_policy(call, *policy))  # nothing can be compiled during a capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out, _ = attention(*call, *policy)
+        out, _ = attention(*with_policy(call, *policy))
     # The same number of pages, so that the new problem fits the captured tensors.
     other, wanted, _ = reference.attention_problem(
         shape._replace(lengths=shape.lengths[::-1]), device

@@ -11,7 +11,7 @@ import torch
 from mla_fx.kernels.common import trials
 from mla_fx.lowering.aiter import installation
 from mla_fx.lowering.device import gpu, why_no_triton
-from mla_fx.lowering.executor import EXECUTORS
+from mla_fx.ops.policy import EXECUTORS
 from mla_fx.selfcheck.cases import cases_for
 from mla_fx.selfcheck.running import Result, check_aiter, run_case
 

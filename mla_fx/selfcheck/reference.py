@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mla_fx.formats import dequantize_mxfp4, quantize_mxfp4
-from mla_fx.lowering.attention.call import AttentionCall
-from mla_fx.lowering.linear.call import LinearCall
+from mla_fx.ops.attention_call import AttentionCall
+from mla_fx.ops.linear_call import LinearCall
 
 LATENT, ROW, PAGE_SIZE = 512, 576, 16
 SCALE = 0.07  # peaked enough that a dropped key shows

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from mla_fx.lowering.aiter import installation
-from mla_fx.lowering.executor import Policy
+from mla_fx.ops.policy import Policy
 from mla_fx.selfcheck.cases import Case, cases_for
 
 MOST_DEATHS = 3  # each costs a fresh start of torch and AITER

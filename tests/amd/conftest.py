@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mla_fx.lowering.aiter import buffers, installation
-from mla_fx.lowering.executor import planned
+from mla_fx.lowering.registry import planned
 from tests.amd.stand_in import FP8, StandIn
 
 

@@ -8,8 +8,9 @@ import torch
 
 from mla_fx.lowering.aiter import settings
 from mla_fx.lowering.aiter.allow_list import KERNELS
-from mla_fx.lowering.attention import torch_executor
+from mla_fx.lowering.torch import attention as torch_executor
 from mla_fx.ops.attention import attention, mla_attention
+from mla_fx.ops.policy import with_policy
 from tests.amd.cases import TOLERANCE, C, D, check, make_call, with_visible
 from tests.attention_cases import BF16, FNUZ, FP8, FP32, reference, to_device
 from tests.numerics import relative_error
@@ -174,7 +175,7 @@ def test_a_page_that_torch_would_refuse(stand_in):
     call = make_call([8, 8], paging="table", page_size=4, torch_indexing=True)
     call.kv_indices[3] = 6
     with pytest.raises(IndexError, match="page 6 is out of range"):
-        attention(*call, "aiter")
+        attention(*with_policy(call, "aiter"))
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

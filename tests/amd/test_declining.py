@@ -5,10 +5,12 @@ import sys
 import pytest
 import torch
 
+from mla_fx.errors import ExecutorError
 from mla_fx.lowering.aiter import allow_list, indices, installation
-from mla_fx.lowering.attention.problem import describe
-from mla_fx.lowering.executor import ExecutorError, Policy, choose
+from mla_fx.lowering.attention_problem import describe
+from mla_fx.lowering.registry import choose
 from mla_fx.ops.attention import attention
+from mla_fx.ops.policy import Policy, with_policy
 from tests.amd.cases import C, D, make_call, with_visible
 from tests.amd.stand_in import StandIn
 from tests.attention_cases import BF16, FNUZ, FP8, FP16, FP32, MXFP4, assert_right, to_device
@@ -17,7 +19,7 @@ from tests.attention_cases import BF16, FNUZ, FP8, FP16, FP32, MXFP4, assert_rig
 def refused(call, *words):
     """Forcing AITER raises, and `auto` gets the right answer elsewhere."""
     with pytest.raises(ExecutorError) as error:
-        attention(*call, "aiter")
+        attention(*with_policy(call, "aiter"))
     assert all(word in str(error.value) for word in ("AITER", *words)), error.value
     assert_right(call, attention(*call))
 
@@ -106,7 +108,7 @@ def test_an_aiter_set_up_for_another_gpu(install, aiter):
 def test_switches_that_reroute_aiter_even_after_planning(amd, monkeypatch, switch):
     call = to_device(make_call([5]), amd.device)
     monkeypatch.setenv(switch, "0")
-    attention(*call), attention(*call, "aiter")
+    attention(*call), attention(*with_policy(call, "aiter"))
     monkeypatch.setenv(switch, "1")
     refused(call, switch, "unset")
     refused(to_device(make_call([50]), amd.device), switch, "unset")
@@ -211,7 +213,7 @@ def test_auto_never_runs_out_of_room_for_shared_keys(stand_in, monkeypatch, toke
     call = make_call([16, 16], tokens, paging="indptr", causal=True)._replace(**whole, kv_lens=None)
     assert "same keys" in choose("attention", describe(call), Policy()).passed_over["aiter"]
     with pytest.raises(RuntimeError, match=r"AITER cannot take this many keys.*'triton'"):
-        attention(*call, "aiter")
+        attention(*with_policy(call, "aiter"))
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_the_lists_are_pytorchs(name, device, monkeypatch):
 
 
 COMPILE = """
-from mla_fx.kernels.launch import CompiledKernel, Value
+from mla_fx.kernels.common.launch import CompiledKernel, Value
 from mla_fx.lowering.aiter.index_kernels import KEYS_A_STEP, measure_requests, write_indices
 
 size, i32, i64, u8 = map(Value, ("i32", "*i32", "*i64", "*u8"))

@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 
+from mla_fx.errors import ExecutorError
 from mla_fx.lowering.aiter.settings import GEMM
-from mla_fx.lowering.executor import ExecutorError, Policy, choose
-from mla_fx.lowering.linear.call import LinearCall
-from mla_fx.lowering.linear.problem import describe
+from mla_fx.lowering.linear_problem import describe
+from mla_fx.lowering.registry import choose
 from mla_fx.ops.linear import linear
+from mla_fx.ops.linear_call import LinearCall
+from mla_fx.ops.policy import Policy, with_policy
 from tests.amd.stand_in import round_to_mxfp4
 from tests.linear_cases import BF16, E2M1, FP16, FP32, operands, packed, reference
 from tests.numerics import relative_error
@@ -28,7 +30,7 @@ def on(device, call):
 
 def check(amd, call):
     """AITER gives the product of the rounded activations."""
-    out = linear(*on(amd.device, call), "aiter", "fast")
+    out = linear(*with_policy(on(amd.device, call), "aiter", "fast"))
     want = reference(round_to_mxfp4(call.x).to(BF16), *call[1:4])
     assert out.is_contiguous() and out.dtype == (call.out_dtype or BF16)
     assert relative_error(out, want) < TOLERANCE[out.dtype]
@@ -67,15 +69,18 @@ def test_nan_and_infinity_are_not_hidden(amd):
 
 
 def test_no_rows(amd):
-    out = linear(*on(amd.device, LinearCall(*operands(0, 8, 256))), "aiter", "fast")
+    out = linear(*with_policy(on(amd.device, LinearCall(*operands(0, 8, 256))), "aiter", "fast"))
     assert out.shape == (0, 8) and not amd.log
 
 
 def refused(amd, call, precision, cause):
     call = on(amd.device, call)
     with pytest.raises(ExecutorError, match=f"AITER.*{cause}.*; "):
-        linear(*call, "aiter", precision)
-    assert relative_error(linear(*call, "auto", precision), reference(*call[:5])) < TOLERANCE[BF16]
+        linear(*with_policy(call, "aiter", precision))
+    assert (
+        relative_error(linear(*with_policy(call, "auto", precision)), reference(*call[:5]))
+        < TOLERANCE[BF16]
+    )
     assert not amd.log
 
 

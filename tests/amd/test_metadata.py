@@ -10,6 +10,7 @@ import torch
 from mla_fx.lowering.aiter import buffers, settings
 from mla_fx.lowering.aiter.buffers import BufferCache
 from mla_fx.ops.attention import attention
+from mla_fx.ops.policy import with_policy
 from tests.amd.cases import check, make_call
 from tests.attention_cases import to_device
 
@@ -69,8 +70,8 @@ def test_the_published_settings_reach_the_planner(amd, requests, keys, granulari
 
 def test_outputs_are_fresh(amd):
     call = to_device(fp8_call(amd, [20, 20]), amd.device)
-    first = attention(*call, "aiter")[0]
-    assert attention(*call, "aiter")[0].data_ptr() != first.data_ptr()
+    first = attention(*with_policy(call, "aiter"))[0]
+    assert attention(*with_policy(call, "aiter"))[0].data_ptr() != first.data_ptr()
 
 
 def test_buffers_made_in_inference_mode_serve_outside_it(amd):
@@ -94,7 +95,7 @@ def test_a_thread_that_plans_between_anothers_plan_and_kernel(stand_in, monkeypa
     monkeypatch.setattr(installation, "find", lambda: aiter)
     calls = [make_call(lengths, cache=stand_in.fp8) for lengths in ([20, 3], [9, 20])]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda call: attention(*call, "aiter"), calls))
+        list(threads.map(lambda call: attention(*with_policy(call, "aiter")), calls))
     first, second = (set(plan["buffers"]) for plan in stand_in.plans)
     assert not first & second
 

@@ -9,10 +9,10 @@ import sys
 import torch
 
 from mla_fx.kernels.attention.tilings import tilings
-from mla_fx.lowering.attention.problem import describe
-from mla_fx.lowering.attention.triton_kernels import compile_kernels, workload_of
-from mla_fx.lowering.attention.triton_launch import layouts_of
+from mla_fx.lowering.attention_problem import describe
 from mla_fx.lowering.device import Gpu
+from mla_fx.lowering.triton.attention_kernels import compile_kernels, workload_of
+from mla_fx.lowering.triton.attention_launch import layouts_of
 from tests.attention_cases import E2M1, FNUZ, FP8, FP32, MXFP4, make_call
 
 

@@ -8,12 +8,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from mla_fx.kernels import launch
 from mla_fx.kernels.attention.tilings import choose_splits
-from mla_fx.lowering.attention import dispatch, triton_launch
-from mla_fx.lowering.attention.call import AttentionCall
-from mla_fx.lowering.executor import PLANS_KEPT, planned
+from mla_fx.kernels.common import launch
+from mla_fx.lowering import dispatch
+from mla_fx.lowering.registry import PLANS_KEPT, planned
+from mla_fx.lowering.triton import attention_launch
 from mla_fx.ops.attention import attention
+from mla_fx.ops.attention_call import AttentionCall
+from mla_fx.ops.policy import with_policy
 from tests.attention_cases import (
     BF16,
     FP8,
@@ -51,9 +53,9 @@ def assert_equal(got, want):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_results_repeat_whatever_fresh_memory_holds(name, device, monkeypatch):
-    call, allocator = to_device(CALLS[name](), device), triton_launch.allocator
+    call, allocator = to_device(CALLS[name](), device), attention_launch.allocator
     monkeypatch.setattr(
-        triton_launch, "allocator", lambda *kind: lambda: allocator(*kind)().fill_(fills[-1])
+        attention_launch, "allocator", lambda *kind: lambda: allocator(*kind)().fill_(fills[-1])
     )
     monkeypatch.setattr(dispatch, "launches_seen", lambda _: [])
     fills, results = [], []
@@ -93,7 +95,7 @@ def test_more_q_tiles_than_one_scan_holds(device):
 
 @pytest.mark.parametrize("parts", [12, 40, 130])
 def test_a_q_tile_in_many_splits(parts, device, monkeypatch):
-    monkeypatch.setattr(triton_launch, "choose_splits", lambda *_: parts)
+    monkeypatch.setattr(attention_launch, "choose_splits", lambda *_: parts)
     call = to_device(make_call([parts * 64 + 1], heads=15, widths=(32, 0)), device)
     assert_right(call, run(call, "triton"))
 
@@ -137,17 +139,17 @@ def test_autotuning_keeps_the_answer_and_the_inputs_and_is_remembered(
     device, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("MLA_FX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("mla_fx.lowering.autotune.ROUNDS", 1)
+    monkeypatch.setattr("mla_fx.lowering.triton.autotune.ROUNDS", 1)
     original = make_call([70], widths=(32, 0))
     call = to_device(
         AttentionCall(*[x.clone() if torch.is_tensor(x) else x for x in original]), device
     )
-    assert_right(original, attention(*call, "triton", "full", True))
+    assert_right(original, attention(*with_policy(call, "triton", "full", True)))
     assert_equal([t.cpu() for t in call[:4]], list(original[:4]))
     assert len(list(tmp_path.glob("*.json"))) == 1
     forget_plans()
-    monkeypatch.setattr("mla_fx.lowering.autotune.measure", None)
-    assert_right(original, attention(*call, "triton", "full", True))
+    monkeypatch.setattr("mla_fx.lowering.triton.autotune.measure", None)
+    assert_right(original, attention(*with_policy(call, "triton", "full", True)))
 
 
 def test_threads_and_streams_share_nothing(device):

@@ -10,7 +10,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from mla_fx.kernels.attention.formats import decode_e8m0, unpack  # noqa: E402
-from mla_fx.kernels.launch import CompiledKernel, InterpretedKernel, pointer  # noqa: E402
+from mla_fx.kernels.common.launch import CompiledKernel, InterpretedKernel, pointer  # noqa: E402
 from mla_fx.lowering.device import gpu  # noqa: E402
 from tests.attention_cases import E2M1  # noqa: E402
 

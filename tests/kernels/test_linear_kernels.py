@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mla_fx.lowering.device import gpu
-from mla_fx.lowering.linear.call import LinearCall
-from mla_fx.lowering.linear.problem import describe
+from mla_fx.lowering.linear_problem import describe
+from mla_fx.ops.linear_call import LinearCall
 from tests.linear_cases import (
     BF16,
     E2M1,
@@ -21,8 +21,8 @@ from tests.linear_cases import (
 )
 from tests.numerics import relative_error
 
-triton_launch = pytest.importorskip("mla_fx.lowering.linear.triton_launch")
-triton_kernels = pytest.importorskip("mla_fx.lowering.linear.triton_kernels")
+triton_launch = pytest.importorskip("mla_fx.lowering.triton.linear_launch")
+triton_kernels = pytest.importorskip("mla_fx.lowering.triton.linear_kernels")
 
 
 def linear(*args, **keywords):

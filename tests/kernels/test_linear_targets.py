@@ -62,10 +62,10 @@ def test_every_shape_has_a_tiling_whose_splits_all_have_work(arch):
 
 
 def compile_for(gpu):
-    from mla_fx.lowering.linear import triton_kernels as kernels
-    from mla_fx.lowering.linear.call import LinearCall
-    from mla_fx.lowering.linear.problem import describe
-    from mla_fx.lowering.quantize import quantize_launch
+    from mla_fx.lowering.linear_problem import describe
+    from mla_fx.lowering.triton import linear_kernels as kernels
+    from mla_fx.lowering.triton.quantize_launch import quantize_launch
+    from mla_fx.ops.linear_call import LinearCall
 
     def empty(*shape, dtype=torch.uint8):
         return torch.empty(shape, dtype=dtype, device="meta")

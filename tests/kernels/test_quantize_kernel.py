@@ -5,7 +5,7 @@ import torch
 
 from mla_fx import formats
 
-quantize = pytest.importorskip("mla_fx.lowering.quantize").quantize
+quantize = pytest.importorskip("mla_fx.lowering.triton.quantize_launch").quantize
 
 
 def assert_same_bits(values, rule):

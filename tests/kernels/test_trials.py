@@ -1,5 +1,7 @@
 """A release of Triton that we have not run costs speed at worst, and says so."""
 
+# ruff: noqa: E402 (Triton may be absent)
+
 import warnings
 
 import pytest
@@ -7,15 +9,20 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-import mla_fx  # noqa: E402
-from mla_fx.__main__ import main  # noqa: E402
-from mla_fx.kernels import launch  # noqa: E402
-from mla_fx.kernels.common import trials  # noqa: E402
-from mla_fx.lowering.attention import triton_kernels, triton_plan  # noqa: E402
-from mla_fx.lowering.device import gpu  # noqa: E402
-from tests.attention_cases import BF16, FP8, MXFP4, check, make_call  # noqa: E402
-from tests.kernels.test_linear_kernels import assert_right  # noqa: E402
-from tests.linear_cases import operands  # noqa: E402
+import mla_fx
+from mla_fx.__main__ import main
+from mla_fx.kernels.common import (
+    launch,
+    trials,
+)
+from mla_fx.lowering.device import gpu
+from mla_fx.lowering.triton import (
+    attention_kernels,
+    attention_plan,
+)
+from tests.attention_cases import BF16, FP8, MXFP4, check, make_call
+from tests.kernels.test_linear_kernels import assert_right
+from tests.linear_cases import operands
 
 KERNEL = trials.Subject("the kernel", "its twin", "attention")
 PLACE = trials.Place(torch.device("cpu"), "sm90")
@@ -111,7 +118,7 @@ def test_a_small_disagreement_counts(wrong):
 
 @pytest.mark.parametrize("cache", [BF16, FP8, MXFP4], ids=str)
 def test_the_small_problem_is_a_valid_call(cache, device):
-    check(triton_plan._small_call(4, cache, torch.device("cpu")), "torch", device)
+    check(attention_plan._small_call(4, cache, torch.device("cpu")), "torch", device)
 
 
 @pytest.mark.gpu
@@ -131,16 +138,16 @@ def test_todays_linear_kernels_pass(rows, hopper):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["does not compile", "disagrees"])
 def test_a_broken_attention_kernel_gives_way(fault, hopper, monkeypatch):
-    kernel_of, prepare = triton_kernels._kernel_of, triton_plan.prepare
+    kernel_of, prepare = attention_kernels._kernel_of, attention_plan.prepare
 
     def off_by_a_scale(problem, gpu, tiling, call):
         return prepare(problem, gpu, tiling, call._replace(scale=call.scale + tiling.gluon))
 
     if fault == "disagrees":
-        monkeypatch.setattr(triton_plan, "prepare", off_by_a_scale)
+        monkeypatch.setattr(attention_plan, "prepare", off_by_a_scale)
     else:
         monkeypatch.setattr(
-            triton_kernels, "_kernel_of", lambda v: fail() if v.gluon else kernel_of(v)
+            attention_kernels, "_kernel_of", lambda v: fail() if v.gluon else kernel_of(v)
         )
     with pytest.warns(UserWarning, match="Gluon attention kernel") as told:
         for length in 150, 151:

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from mla_fx import disk_cache
-from mla_fx.lowering import autotune
-from mla_fx.lowering.executor import Policy, planned
-from mla_fx.lowering.linear.call import LinearCall
-from mla_fx.lowering.linear.problem import describe
+from mla_fx.lowering.linear_problem import describe
+from mla_fx.lowering.registry import planned
+from mla_fx.lowering.triton import autotune
+from mla_fx.ops.linear_call import LinearCall
+from mla_fx.ops.policy import Policy
 from tests.linear_cases import BF16, TOLERANCE, operands, reference
 from tests.numerics import relative_error
 

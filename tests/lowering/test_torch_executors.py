@@ -8,9 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import peak_extra_bytes
 from mla_fx.formats import dequantize_mxfp4
-from mla_fx.lowering.attention import torch_executor, torch_tiles
-from mla_fx.lowering.linear import torch_executor as linear_executor
-from mla_fx.lowering.unpacking import pair_table, unpack_mxfp4, widen
+from mla_fx.lowering.torch import attention as torch_executor
+from mla_fx.lowering.torch import attention_tiles
+from mla_fx.lowering.torch import linear as linear_executor
+from mla_fx.lowering.torch.unpacking import pair_table, unpack_mxfp4, widen
 from mla_fx.ops import mxfp4_linear
 from tests.attention_cases import (
     BF16,
@@ -36,7 +37,7 @@ PROMPT = 2048
 def small_tiles(request, monkeypatch):
     rows = request.param
     for name in "CPU_BUDGET", "GPU_BUDGET":
-        monkeypatch.setattr(torch_tiles, name, torch_tiles.Budget(floats=1, rows=rows))
+        monkeypatch.setattr(attention_tiles, name, attention_tiles.Budget(floats=1, rows=rows))
 
 
 @pytest.mark.parametrize("name", CALLS)

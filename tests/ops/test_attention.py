@@ -4,10 +4,10 @@ import re
 import pytest
 import torch
 
-from mla_fx.lowering.attention.call import AttentionCall
-from mla_fx.lowering.executor import ExecutorError
+from mla_fx.errors import ExecutorError
 from mla_fx.ops import mla_attention
 from mla_fx.ops.attention import attention
+from mla_fx.ops.attention_call import AttentionCall
 from tests.attention_cases import FP8, MXFP4, assert_right, make_call, to_device
 
 POSITIONAL = *AttentionCall._fields[:4], "qo_indptr", "kv_indptr", "kv_indices"
@@ -22,11 +22,10 @@ def keywords(call):
     return {name: getattr(call, name) for name in (*POSITIONAL, "scale", "kv_lens", "causal")}
 
 
-def test_the_schema_is_the_call_and_then_the_policy():
+def test_the_schema_is_the_call():
     arguments = attention._schema.arguments
-    names = [*AttentionCall._fields, "executor", "precision", "autotune"]
-    assert [argument.name for argument in arguments] == names
-    defaults = {a.name: a.default_value for a in arguments[:-3] if a.has_default_value()}
+    assert tuple(argument.name for argument in arguments) == AttentionCall._fields
+    defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
     assert defaults == AttentionCall._field_defaults
 
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import mla_fx
-from mla_fx.lowering.executor import ExecutorError
-from mla_fx.lowering.linear import torch_executor
+from mla_fx.errors import ExecutorError
+from mla_fx.lowering.torch import linear as torch_executor
 from mla_fx.ops import mxfp4_linear
 from tests.graphs import compile_and_run
 from tests.linear_cases import BF16, FP16, FP32, TOLERANCE, operands, packed, reference, weight_of

@@ -4,9 +4,9 @@ import pytest
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mla_fx import torch_internals
+from mla_fx.algebra.facts import Facts
+from mla_fx.algebra.reads import Read, Refusal, Space, position_in
 from mla_fx.patterns import mxfp4
-from mla_fx.patterns.facts import Facts
-from mla_fx.patterns.indexing import Read, Refusal, Space, position_in
 from tests.linear_cases import packed
 from tests.linear_graphs import dequantize
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from mla_fx.algebra.facts import Facts
 from mla_fx.patterns.attention import loops
-from mla_fx.patterns.facts import Facts
 from mla_fx.rewrites.builder import Builder
 from tests.graphs import compile_and_run, error_against_eager
 from tests.linear_cases import operands

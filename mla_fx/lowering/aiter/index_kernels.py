@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mla_fx.lowering.attention.call import AttentionCall
+from mla_fx.ops.attention_call import AttentionCall
 
 KEYS_A_STEP = 1024
 MOST_PROGRAMS_A_REQUEST = 64

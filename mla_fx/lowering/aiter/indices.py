@@ -11,7 +11,8 @@ from torch import Tensor
 
 from mla_fx.lowering.aiter.allow_list import MOST_SPARE_KEYS, ROW
 from mla_fx.lowering.aiter.buffers import CACHE
-from mla_fx.lowering.attention.call import AttentionCall
+from mla_fx.ops.attention_call import AttentionCall
+from mla_fx.torch_internals.names import assert_async
 
 _REMEDY = "set mla_fx.executor to 'triton'"
 
@@ -141,7 +142,7 @@ def _key_ranges(call: AttentionCall, one_token: bool) -> tuple[Tensor, Tensor, T
     end = count * call.latent_cache.shape[1]
     if call.kv_lens is not None and not one_token:
         # AITER aligns the causal mask with the last key listed, and there is no such key to list.
-        torch._assert_async(
+        assert_async(
             ((call.kv_lens <= end) | (end == 0)).all(),
             f"mla_fx: AITER cannot mask causally by a length beyond the cache's; {_REMEDY}",
         )
@@ -162,7 +163,7 @@ def _room(call: AttentionCall, tokens_each: int | None) -> int:
 
 def _require_room(call: AttentionCall, listed: Tensor, room: int) -> None:
     if call.kv_indptr is not None:
-        torch._assert_async(
+        assert_async(
             listed <= room,
             f"mla_fx: AITER cannot take this many keys that requests share; {_REMEDY}",
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mla_fx.lowering.aiter.allow_list import ALIGNMENT, LATENT, ROW
 from mla_fx.lowering.aiter.routes import Route
-from mla_fx.lowering.attention.call import AttentionCall
+from mla_fx.ops.attention_call import AttentionCall
 
 Factor = Tensor | float | None
 

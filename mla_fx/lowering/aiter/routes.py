@@ -7,8 +7,9 @@ import torch
 from mla_fx.lowering.aiter import allow_list
 from mla_fx.lowering.aiter.allow_list import FP8_OF, KERNELS, LATENT, ROPE, ROW, Kernel
 from mla_fx.lowering.aiter.installation import USE_TRITON
-from mla_fx.lowering.attention.problem import FP8_DTYPES, AttentionProblem
-from mla_fx.lowering.executor import Policy
+from mla_fx.lowering.attention_problem import AttentionProblem
+from mla_fx.ops.attention_call import FP8_DTYPES
+from mla_fx.ops.policy import Policy
 
 _LONGEST_DECODE = 4
 

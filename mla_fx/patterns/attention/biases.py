@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
+from mla_fx.algebra.products import Factor
+from mla_fx.algebra.reads import Refusal, axes_of
+from mla_fx.algebra.terms import Term, apply, term_at
 from mla_fx.patterns.attention.conditions import Test, as_term
 from mla_fx.patterns.attention.operands import Operands
 from mla_fx.patterns.attention.outline import Outline
-from mla_fx.patterns.indexing import Refusal, axes_of
-from mla_fx.patterns.products import Factor
-from mla_fx.patterns.terms import Term, apply, term_at
 
 aten = torch.ops.aten
 

@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, arguments, is_tensor, operation, reach, value_of
+from mla_fx.algebra.movement import RESHAPES, RULES, cast_source, follow, follow_casts, operand
+from mla_fx.algebra.products import Contraction, Factor, Power, contraction, factor_of, scalings
+from mla_fx.algebra.reads import Axis, Group, Read, Refusal, Space, axes_of, position_in
+from mla_fx.algebra.selections import zeroings
+from mla_fx.algebra.terms import Term, apply, axes_in, float32, is_pointwise, lift, map_leaves
 from mla_fx.formats import CODE_TYPES
 from mla_fx.patterns.attention.conditions import Condition, conditions
 from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.paging import Paging, paged, unsliced, window_of
-from mla_fx.patterns.facts import Facts, arguments, is_tensor, operation, reach, value_of
-from mla_fx.patterns.indexing import Axis, Group, Read, Refusal, Space, axes_of, position_in
-from mla_fx.patterns.movement import RESHAPES, RULES, cast_source, follow, follow_casts, operand
 from mla_fx.patterns.mxfp4 import Dequantized, dequantization
-from mla_fx.patterns.products import Contraction, Factor, Power, contraction, factor_of, scalings
-from mla_fx.patterns.selections import zeroings
-from mla_fx.patterns.terms import Term, apply, axes_in, float32, is_pointwise, lift, map_leaves
 
 aten = torch.ops.aten
 

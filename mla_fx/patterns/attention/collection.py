@@ -6,10 +6,10 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, arguments, operation, reach, value_of
+from mla_fx.algebra.movement import RULES, follow_casts
+from mla_fx.algebra.reads import ZERO, Axis, Read, Space
 from mla_fx.patterns.attention.paging import Window, from_items
-from mla_fx.patterns.facts import Facts, arguments, operation, reach, value_of
-from mla_fx.patterns.indexing import ZERO, Axis, Read, Space
-from mla_fx.patterns.movement import RULES, follow_casts
 
 aten = torch.ops.aten
 

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from mla_fx.patterns.attention.integers import Integer, as_sum
-from mla_fx.patterns.indexing import ZERO, Space, axes_of
-from mla_fx.patterns.positions import fits
-from mla_fx.patterns.terms import (
+from mla_fx.algebra.positions import fits
+from mla_fx.algebra.reads import ZERO, Space, axes_of
+from mla_fx.algebra.terms import (
     COMPARISONS,
     Apply,
     Constant,
@@ -20,6 +19,7 @@ from mla_fx.patterns.terms import (
     folded,
     term_at,
 )
+from mla_fx.patterns.attention.integers import Integer, as_sum
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

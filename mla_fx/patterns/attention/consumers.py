@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, has_effect, operation, reach
+from mla_fx.algebra.products import MATMULS
+from mla_fx.algebra.reads import Read, Refusal, Space
 from mla_fx.patterns.attention.lse import LogSumExp, find_lse
 from mla_fx.patterns.attention.operands import Operands
 from mla_fx.patterns.attention.outline import Outline
 from mla_fx.patterns.attention.sites import LOGARITHMS
-from mla_fx.patterns.facts import Facts, has_effect, operation, reach
-from mla_fx.patterns.indexing import Read, Refusal, Space
-from mla_fx.patterns.products import MATMULS
 
 aten = torch.ops.aten
 

@@ -2,8 +2,8 @@
 
 import sympy
 
+from mla_fx.algebra.reads import Refusal, Space
 from mla_fx.patterns.attention.operands import Operands
-from mla_fx.patterns.indexing import Refusal, Space
 from mla_fx.patterns.refusals import Declined
 
 

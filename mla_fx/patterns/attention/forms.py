@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mla_fx.patterns.indexing import Refusal
+from mla_fx.algebra.reads import Refusal
 
 _VARIABLES = ("logit", "peak", "lse", "sink", "joint_peak", "joint_lse")
 

@@ -8,9 +8,9 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.indexing import ZERO, Axis, Group, Space, affine, substitute
-from mla_fx.patterns.positions import WIDE, arguments_in, fits
-from mla_fx.patterns.terms import Apply, Constant, Position, Term, apply, axes_in, cast, term_at
+from mla_fx.algebra.positions import WIDE, arguments_in, fits
+from mla_fx.algebra.reads import ZERO, Axis, Group, Space, affine, substitute
+from mla_fx.algebra.terms import Apply, Constant, Position, Term, apply, axes_in, cast, term_at
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

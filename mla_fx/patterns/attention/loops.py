@@ -12,15 +12,15 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, reach
+from mla_fx.algebra.reads import Axis, Read, Refusal, Space, affine, axes_of, extent_of
+from mla_fx.algebra.terms import Position, axes_in, leaves, term_at
 from mla_fx.patterns.attention.collection import Collection, find_collection
 from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.match import Attention, Corrections, match_attention
 from mla_fx.patterns.attention.operands import Side
 from mla_fx.patterns.attention.paging import Window, unsliced, window_of
 from mla_fx.patterns.attention.sites import find_sites
-from mla_fx.patterns.facts import Facts, reach
-from mla_fx.patterns.indexing import Axis, Read, Refusal, Space, affine, axes_of, extent_of
-from mla_fx.patterns.terms import Position, axes_in, leaves, term_at
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,20 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.attention.forms import Value, near
-from mla_fx.patterns.attention.scores import Scores
-from mla_fx.patterns.attention.sites import LOGARITHMS
-from mla_fx.patterns.attention.softmax import Softmax
-from mla_fx.patterns.facts import is_tensor, operation, reach
-from mla_fx.patterns.indexing import (
+from mla_fx.algebra.facts import is_tensor, operation, reach
+from mla_fx.algebra.movement import RESHAPES
+from mla_fx.algebra.reads import (
     Axis,
     Read,
     Refusal,
     Space,
     axes_of,
 )
-from mla_fx.patterns.movement import RESHAPES
-from mla_fx.patterns.terms import rounded
+from mla_fx.algebra.terms import rounded
+from mla_fx.patterns.attention.forms import Value, near
+from mla_fx.patterns.attention.scores import Scores
+from mla_fx.patterns.attention.sites import LOGARITHMS
+from mla_fx.patterns.attention.softmax import Softmax
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import sympy
 import torch
 
+from mla_fx.algebra.reads import Axis, Group, Space, affine, extent_of, last_of, position_in
+from mla_fx.algebra.terms import Constant, Term, apply, axes_in
 from mla_fx.patterns.attention.conditions import Condition, Limit, as_term
 from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.scores import Scores
-from mla_fx.patterns.indexing import Axis, Group, Space, affine, extent_of, last_of, position_in
-from mla_fx.patterns.terms import Constant, Term, apply, axes_in
 
 aten = torch.ops.aten
 

@@ -6,6 +6,9 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts, operation
+from mla_fx.algebra.reads import Axis, Group, Read, Refusal, Space, axes_of, extent_of
+from mla_fx.algebra.terms import Term, axes_in, lift
 from mla_fx.patterns.attention.biases import ValueBias, require_key_bias_to_cancel, value_bias
 from mla_fx.patterns.attention.cache import Cache
 from mla_fx.patterns.attention.conditions import Condition, Limit
@@ -18,10 +21,7 @@ from mla_fx.patterns.attention.outline import Outline, Unnormalised, endings, re
 from mla_fx.patterns.attention.paging import Window
 from mla_fx.patterns.attention.scales import Scales, place_factors
 from mla_fx.patterns.attention.sites import EXPONENTIALS
-from mla_fx.patterns.facts import Facts, operation
-from mla_fx.patterns.indexing import Axis, Group, Read, Refusal, Space, axes_of, extent_of
 from mla_fx.patterns.refusals import Declined
-from mla_fx.patterns.terms import Term, axes_in, lift
 
 aten = torch.ops.aten
 

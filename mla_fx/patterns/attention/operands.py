@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import sympy
 import torch
 
+from mla_fx.algebra.movement import cast_source, follow, pieces
+from mla_fx.algebra.products import Factor, factor_of, scalings
+from mla_fx.algebra.reads import Axis, Read, Refusal, Space, axes_of
 from mla_fx.patterns.attention.cache import Cache, feature_axis, trace
 from mla_fx.patterns.attention.outline import Outline
 from mla_fx.patterns.attention.scores import Product
-from mla_fx.patterns.indexing import Axis, Read, Refusal, Space, axes_of
-from mla_fx.patterns.movement import cast_source, follow, pieces
-from mla_fx.patterns.products import Factor, factor_of, scalings
 from mla_fx.patterns.refusals import NoLatent
 
 aten = torch.ops.aten

@@ -10,19 +10,19 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import arguments, is_tensor, operation, value_of
+from mla_fx.algebra.movement import RESHAPES, follow, follow_casts, operand
+from mla_fx.algebra.products import Factor, Scaling, contraction, factor_of, scalings
+from mla_fx.algebra.reads import Axis, Read, Refusal, Space, axes_of
+from mla_fx.algebra.selections import zeroings
+from mla_fx.algebra.terms import Apply, Term, axes_in, constant_of, lift
 from mla_fx.patterns.attention.conditions import Condition, Limit, conditions
 from mla_fx.patterns.attention.forms import Value, divide
 from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.scores import Product, ScoreReader, Scores
 from mla_fx.patterns.attention.sites import FUSED_ATTENTION
 from mla_fx.patterns.attention.softmax import Softmax
-from mla_fx.patterns.facts import arguments, is_tensor, operation, value_of
-from mla_fx.patterns.indexing import Axis, Read, Refusal, Space, axes_of
-from mla_fx.patterns.movement import RESHAPES, follow, follow_casts, operand
-from mla_fx.patterns.products import Factor, Scaling, contraction, factor_of, scalings
 from mla_fx.patterns.refusals import Declined
-from mla_fx.patterns.selections import zeroings
-from mla_fx.patterns.terms import Apply, Term, axes_in, constant_of, lift
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -7,10 +7,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.attention.integers import Integer
-from mla_fx.patterns.facts import arguments, operation, value_of
-from mla_fx.patterns.indexing import Axis, Group, Read, Space, axes_of
-from mla_fx.patterns.movement import (
+from mla_fx.algebra.facts import arguments, operation, value_of
+from mla_fx.algebra.movement import (
     TO_THE_END,
     Keep,
     Lookup,
@@ -19,7 +17,9 @@ from mla_fx.patterns.movement import (
     lookup,
     source_of,
 )
-from mla_fx.patterns.terms import Apply, Position, Term, axes_in, leaves, lift, map_leaves
+from mla_fx.algebra.reads import Axis, Group, Read, Space, axes_of
+from mla_fx.algebra.terms import Apply, Position, Term, axes_in, leaves, lift, map_leaves
+from mla_fx.patterns.attention.integers import Integer
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

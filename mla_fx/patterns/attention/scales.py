@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from mla_fx.algebra.products import Factor, Power
+from mla_fx.algebra.reads import Refusal
 from mla_fx.patterns.attention.cache import Cache
 from mla_fx.patterns.attention.operands import FP8, Operands
-from mla_fx.patterns.indexing import Refusal
-from mla_fx.patterns.products import Factor, Power
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,12 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.attention.conditions import Condition, as_term, conditions
-from mla_fx.patterns.facts import is_tensor, operation
-from mla_fx.patterns.indexing import Read, Refusal, Space, axes_of
-from mla_fx.patterns.movement import cast_source, follow, operand
-from mla_fx.patterns.products import Factor, contraction, factor_of, scalings
-from mla_fx.patterns.selections import Selection, selection, slice_fill
-from mla_fx.patterns.terms import (
+from mla_fx.algebra.facts import is_tensor, operation
+from mla_fx.algebra.movement import cast_source, follow, operand
+from mla_fx.algebra.products import Factor, contraction, factor_of, scalings
+from mla_fx.algebra.reads import Read, Refusal, Space, axes_of
+from mla_fx.algebra.selections import Selection, selection, slice_fill
+from mla_fx.algebra.terms import (
     Apply,
     Constant,
     Term,
@@ -26,6 +25,7 @@ from mla_fx.patterns.terms import (
     lift,
     rounded,
 )
+from mla_fx.patterns.attention.conditions import Condition, as_term, conditions
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

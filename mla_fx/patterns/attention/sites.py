@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
-from mla_fx.patterns.facts import Facts, is_tensor, operation, reach, value_of
-from mla_fx.patterns.movement import RULES
-from mla_fx.patterns.products import MATMULS, reduced_dim
-from mla_fx.patterns.selections import SELECTIONS
+from mla_fx.algebra.facts import Facts, is_tensor, operation, reach, value_of
+from mla_fx.algebra.movement import RULES
+from mla_fx.algebra.products import MATMULS, reduced_dim
+from mla_fx.algebra.selections import SELECTIONS
 
 aten = torch.ops.aten
 

@@ -15,13 +15,13 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import is_tensor, operation
+from mla_fx.algebra.movement import follow_casts, operand, source_of
+from mla_fx.algebra.products import before_reduction, reduced_dim
+from mla_fx.algebra.reads import ZERO, Read, Refusal, Space, axes_of, extent_of
+from mla_fx.algebra.selections import SELECTIONS, selection
+from mla_fx.algebra.terms import constant_of, lift
 from mla_fx.patterns.attention.forms import Flag, Value, near, number
-from mla_fx.patterns.facts import is_tensor, operation
-from mla_fx.patterns.indexing import ZERO, Read, Refusal, Space, axes_of, extent_of
-from mla_fx.patterns.movement import follow_casts, operand, source_of
-from mla_fx.patterns.products import before_reduction, reduced_dim
-from mla_fx.patterns.selections import SELECTIONS, selection
-from mla_fx.patterns.terms import constant_of, lift
 
 aten = torch.ops.aten
 

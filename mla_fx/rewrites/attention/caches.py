@@ -6,13 +6,13 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import value_of
+from mla_fx.algebra.products import Factor
+from mla_fx.algebra.reads import Group, Read
 from mla_fx.patterns.attention.cache import Cache
 from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.match import Attention, pool_type
 from mla_fx.patterns.attention.paging import Paging, Window
-from mla_fx.patterns.facts import value_of
-from mla_fx.patterns.indexing import Group, Read
-from mla_fx.patterns.products import Factor
 from mla_fx.rewrites.builder import Builder, Layout
 
 aten = torch.ops.aten

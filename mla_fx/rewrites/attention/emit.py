@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from mla_fx.lowering.attention.call import AttentionCall
-from mla_fx.lowering.executor import Policy
+from mla_fx.algebra.facts import value_of
+from mla_fx.algebra.products import Factor
+from mla_fx.algebra.reads import ZERO, Read, axes_of, extent_of, position_in
+from mla_fx.algebra.terms import Position, float32
 from mla_fx.ops.attention import attention
+from mla_fx.ops.attention_call import AttentionCall
+from mla_fx.ops.policy import Policy, with_policy
 from mla_fx.patterns.attention.biases import ValueBias
 from mla_fx.patterns.attention.conditions import as_term
 from mla_fx.patterns.attention.lse import LogSumExp
 from mla_fx.patterns.attention.match import Attention, Corrections
 from mla_fx.patterns.attention.operands import FP8
-from mla_fx.patterns.facts import value_of
-from mla_fx.patterns.indexing import ZERO, Read, axes_of, extent_of, position_in
-from mla_fx.patterns.products import Factor
-from mla_fx.patterns.terms import Position, float32
 from mla_fx.rewrites.attention.caches import cache_arguments, token_offsets
 from mla_fx.rewrites.attention.masks import cut_lengths, filled_keys, mask_arguments
 from mla_fx.rewrites.attention.queries import project, query_arguments
@@ -58,7 +58,7 @@ def emit(b: Builder, match: Attention, policy: Policy) -> Emitted:
     usual = torch.bfloat16 if value_of(call.q_latent).dtype in FP8 else operands.dtype  # type: ignore[arg-type]
     if wanted != usual:  # only float32 is named: see `output_dtype`
         call = call._replace(out_dtype=torch.float32)
-    results = b.call(attention, *call, *policy)
+    results = b.call(attention, *with_policy(call, *policy))
     out = b.call(operator.getitem, results, 0)
     lse = b.call(operator.getitem, results, 1) if call.return_lse else None
     if projection is not None:

@@ -3,10 +3,10 @@
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import value_of
+from mla_fx.algebra.reads import Read, axes_of
 from mla_fx.patterns.attention.collection import Collection
 from mla_fx.patterns.attention.loops import Loop
-from mla_fx.patterns.facts import value_of
-from mla_fx.patterns.indexing import Read, axes_of
 from mla_fx.rewrites.attention.emit import in_place_of
 from mla_fx.rewrites.builder import Builder
 

@@ -7,10 +7,10 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.reads import extent_of
+from mla_fx.algebra.terms import Term, axes_in
 from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.match import Attention
-from mla_fx.patterns.indexing import extent_of
-from mla_fx.patterns.terms import Term, axes_in
 from mla_fx.rewrites.attention.caches import from_the_end, window_bounds
 from mla_fx.rewrites.builder import Builder
 

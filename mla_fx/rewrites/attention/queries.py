@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import arguments, as_expr, value_of
+from mla_fx.algebra.products import Factor
+from mla_fx.algebra.reads import Axis, Read
 from mla_fx.formats import dequantize_mxfp4
 from mla_fx.patterns.attention.cache import Projection
 from mla_fx.patterns.attention.match import Attention
 from mla_fx.patterns.attention.operands import FP8, Side
-from mla_fx.patterns.facts import arguments, as_expr, value_of
-from mla_fx.patterns.indexing import Axis, Read
-from mla_fx.patterns.products import Factor
 from mla_fx.rewrites.attention.caches import factor_tensor, no_features
 from mla_fx.rewrites.builder import Builder
 

@@ -1,7 +1,7 @@
 """The attention rule."""
 
-from mla_fx.lowering.attention.problem import describe
-from mla_fx.lowering.executor import Policy
+from mla_fx.lowering.attention_problem import describe
+from mla_fx.ops.policy import Policy
 from mla_fx.patterns.attention.loops import Loop, match_site
 from mla_fx.patterns.attention.match import Attention
 from mla_fx.patterns.attention.sites import find_sites

@@ -3,13 +3,13 @@
 import torch
 from torch.fx import Node
 
-from mla_fx.lowering.attention.call import AttentionCall
-from mla_fx.lowering.attention.estimate import estimate, rates
-from mla_fx.lowering.attention.problem import describe
+from mla_fx.algebra.facts import Facts, operation
+from mla_fx.algebra.reads import extent_of
+from mla_fx.lowering.attention_problem import describe
+from mla_fx.lowering.estimate import estimate, rates
+from mla_fx.ops.attention_call import AttentionCall
 from mla_fx.patterns.attention.match import Attention
 from mla_fx.patterns.attention.sites import FUSED_ATTENTION
-from mla_fx.patterns.facts import Facts, operation
-from mla_fx.patterns.indexing import extent_of
 from mla_fx.patterns.refusals import Declined
 from mla_fx.rewrites.rule import at_this_call
 from mla_fx.rewrites.stock_time import freed_by, time_of

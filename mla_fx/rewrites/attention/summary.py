@@ -3,10 +3,10 @@
 import sympy
 import torch
 
+from mla_fx.algebra.facts import Facts, operation, value_of
+from mla_fx.algebra.reads import Group, extent_of
 from mla_fx.patterns.attention.cache import stored_types
 from mla_fx.patterns.attention.match import Attention
-from mla_fx.patterns.facts import Facts, operation, value_of
-from mla_fx.patterns.indexing import Group, extent_of
 
 aten = torch.ops.aten
 

@@ -1,1 +1,0 @@
-"""Executors of MXFP4 linears."""

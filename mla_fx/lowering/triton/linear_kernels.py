@@ -1,0 +1,114 @@
+"""Compiles the linear kernels for a problem. This needs no GPU."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from mla_fx.formats import BLOCK
+from mla_fx.kernels.common.launch import Value, compiled, pointer
+from mla_fx.kernels.linear.arguments import Arguments
+from mla_fx.kernels.linear.portable import add_splits_kernel, dequantize_kernel, portable_kernel
+from mla_fx.kernels.linear.tilings import Shape, Tiling, tilings
+from mla_fx.lowering.device import Gpu, cuda_arch
+from mla_fx.lowering.linear_problem import LinearProblem
+from mla_fx.lowering.registry import bucket
+
+_SUM_COLUMNS = 512
+_DEQUANTIZE = Tiling("portable", rows=8 * BLOCK, columns=16, blocks=8, warps=4)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int]
+    constants: tuple[None, ...]  # the launcher wants something in each constant's place
+
+
+def candidate_tilings(problem: LinearProblem, gpu: Gpu, gluon: bool) -> tuple[Tiling, ...]:
+    shape = Shape(problem.batch, bucket(problem.rows), problem.columns, problem.depth // BLOCK)
+    return tilings(shape, *gpu, problem.x.dtype.itemsize, gluon)
+
+
+def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
+    """With splits, it writes float32 sums without the bias, and `sum_launch` must follow."""
+    p, t = problem, tiling
+    declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
+    grid = t.ctas(p.batch, p.rows, p.columns), t.splits
+    if t.kernel == "portable":
+        constants: tuple = t.rows, t.columns, t.blocks, _entries(p), cuda_arch(arch)
+        constants += (arch == "interpreter",)
+        options = {"num_warps": t.warps, "num_stages": t.stages}
+        options |= {"launch_pdl": True} if _has_pdl(arch) else {}
+        return _launch(portable_kernel, (declared,), constants, grid, p.device, arch, options)
+
+    from mla_fx.kernels.linear.pipelined import pipelined_kernel
+
+    constants = t.rows, t.columns, t.blocks, t.stages, t.kernel == "wgmma"
+    constants += _entries(p), _has_pdl(arch)
+    options = {"num_warps": t.warps, "launch_pdl": _has_pdl(arch)}
+    if t.kernel == "mma" and t.stages * t.step_bytes > 128 * 1024:
+        options["maxnreg"] = 255  # else ptxas may spill, to make room for a CTA that cannot fit
+    return _launch(pipelined_kernel, (declared,), constants, grid, p.device, arch, options)
+
+
+def sum_launch(problem: LinearProblem, splits: int, arch: str) -> Launch:
+    p = problem
+    declared = _declare(p, p.out_dtype), pointer(torch.float32, 16)
+    grid = p.batch * p.rows * -(-p.columns // _SUM_COLUMNS), 1
+    options = {"launch_pdl": True} if _has_pdl(arch) else {}
+    constants = splits, _SUM_COLUMNS, _has_pdl(arch)
+    return _launch(add_splits_kernel, declared, constants, grid, p.device, arch, options)
+
+
+def dequantize_launch(problem: LinearProblem, arch: str) -> Launch:
+    p, t = problem, _DEQUANTIZE
+    grid = t.ctas(p.batch, p.depth, p.columns), 1
+    declared, constants = (_declare(p, p.x.dtype, bias=False),), (t.columns, t.blocks, _entries(p))
+    return _launch(dequantize_kernel, declared, constants, grid, p.device, arch, {})
+
+
+def _entries(problem: LinearProblem) -> int:
+    return 0 if problem.code_table is None else math.prod(problem.code_table.shape)
+
+
+def _has_pdl(arch: str) -> bool:
+    """Whether a kernel may start while the one before it ends."""
+    return cuda_arch(arch) >= 90
+
+
+def _declare(p: LinearProblem, out_dtype: torch.dtype, bias: bool = True) -> Arguments:
+    size, x_stride = Value("i32"), Value("i64", 16 // p.x.dtype.itemsize)
+    return Arguments(
+        x=pointer(p.x.dtype, 16),
+        codes=pointer(torch.uint8, 16),
+        scales=pointer(torch.uint8, 1),
+        bias=pointer(p.bias.dtype, 1) if bias and p.bias is not None else None,
+        table=None if p.code_table is None else pointer(p.code_table.dtype, 1),
+        out=pointer(out_dtype, 16),
+        batch=size,
+        rows=size,
+        columns=Value("i32", 1 if p.columns % 8 else 8),
+        blocks=size,
+        steps=size,
+        x_batch_stride=x_stride,
+        x_stride=x_stride,
+        codes_batch_stride=Value("i64", 16),
+        codes_stride=Value("i64", 16),
+        scales_batch_stride=Value("i64"),
+        scales_stride=Value("i64"),
+        bias_batch_stride=Value("i64"),
+        bias_stride=Value("i64"),
+    )
+
+
+def _launch(
+    function: Any,
+    declared: tuple,
+    constants: tuple,
+    grid: tuple[int, int],
+    device: torch.device,
+    arch: str,
+    options: dict[str, Any],
+) -> Launch:
+    kernel = compiled(function, declared + constants, device, arch, **options)
+    return Launch(kernel, grid, (None,) * len(constants))
