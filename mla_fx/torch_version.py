@@ -1,4 +1,4 @@
-"""Refuses a torch that is too old or lacks a name, and warns of one that is newer than any tested."""
+"""Refuses a torch that is too old or lacks a name, and warns of one newer than any tested."""
 
 import importlib
 import warnings

@@ -3,6 +3,7 @@
 import torch
 
 from mla_fx.ops.attention import attention
+from mla_fx.ops.policy import with_policy
 from tests import attention_cases
 from tests.attention_cases import poison_unseen_slots, reference, to_device
 from tests.numerics import relative_error
@@ -41,7 +42,7 @@ def check(amd, call, precision="full", want=None):
     if want is None:
         want = reference(poison_unseen_slots(call))
     before = len(amd.attentions)
-    out, lse = attention(*to_device(call, amd.device), "aiter", precision)
+    out, lse = attention(*with_policy(to_device(call, amd.device), "aiter", precision))
     (arguments,) = amd.attentions[before:]
     kernel = kernel_of(arguments)
     coarse = kernel[1] == "fp8" and (precision == "fast" or amd.device != "cpu")

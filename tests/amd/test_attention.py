@@ -264,5 +264,5 @@ def test_a_nan_in_a_visible_slot_shows(amd):
 @pytest.mark.parametrize("lengths, tokens", [([], 1), ([3, 3], 0), ([0, 0], 1)])
 def test_nothing_to_read_never_reaches_aiter(amd, lengths, tokens):
     call = make_call(lengths, tokens, paging="indptr")
-    out, _ = attention(*to_device(call, amd.device), "aiter")
+    out, _ = attention(*with_policy(to_device(call, amd.device), "aiter"))
     assert out.shape == call.q_latent.shape and not out.any() and not amd.log

@@ -201,7 +201,7 @@ def test_auto_leaves_ragged_decodes_to_a_kernel_that_splits_keys(stand_in):
 def test_a_causal_length_beyond_the_cache_stops_the_call(stand_in):
     beyond = make_call([6, 6], 2, causal=True)._replace(kv_lens=torch.tensor([6, 7]))
     with pytest.raises(RuntimeError, match=r"AITER cannot mask causally.*'triton'"):
-        attention(*beyond, "aiter")
+        attention(*with_policy(beyond, "aiter"))
 
 
 @pytest.mark.parametrize("tokens", [1, 2])
@@ -226,4 +226,4 @@ def test_auto_never_runs_out_of_room_for_shared_keys(stand_in, monkeypatch, toke
 )
 def test_shapes_that_disagree(stand_in, changes, message):
     with pytest.raises(ValueError, match=message):
-        attention(*make_call([6, 6], 2)._replace(**changes), "aiter")
+        attention(*make_call([6, 6], 2)._replace(**changes, executor="aiter"))

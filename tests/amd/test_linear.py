@@ -64,7 +64,9 @@ def test_the_published_settings_reach_the_gemm(amd):
 def test_nan_and_infinity_are_not_hidden(amd):
     x, codes, scales = operands(4, 8, 256)
     x[1, 5], x[2, 200], scales[3, 2] = math.nan, -math.inf, 255
-    out = linear(*on(amd.device, LinearCall(x, codes, scales)), "aiter", "fast").cpu()
+    out = linear(
+        *on(amd.device, LinearCall(x, codes, scales, executor="aiter", precision="fast"))
+    ).cpu()
     assert torch.equal(out.isnan(), ~reference(x, codes, scales).isfinite())
 
 
