@@ -137,11 +137,13 @@ def lift(space: Space, read: Read, depth: int = 12, keep: Keep = ()) -> Term:
 
 
 def _as_compared(arg: Any, other: Any) -> Any:
-    """A tensor without dimensions takes the other side's type, even if that is narrower."""
+    """An integer without dimensions takes the other side's type, even if that is narrower."""
     if isinstance(arg, Operand) and isinstance(other, Operand) and arg.is_scalar > other.is_scalar:
-        own, theirs = arg.term.dtype, other.term.dtype
-        if torch.can_cast(own, theirs) and torch.can_cast(theirs, own):
-            return Operand(cast(arg.term, theirs), True)
+        types = arg.term.dtype, other.term.dtype
+        if not any(
+            dtype.is_floating_point or dtype.is_complex or dtype == torch.bool for dtype in types
+        ):
+            return Operand(cast(arg.term, other.term.dtype), True)
     return arg
 
 

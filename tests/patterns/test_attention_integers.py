@@ -78,8 +78,9 @@ def test_a_python_integer_without_a_limit():
         (lambda x: x > -1e30, LENGTH),
         (lambda x: x != -1e30, LENGTH),
         (lambda x: x >= torch.full([], -1e30, dtype=torch.float64), TENSOR),
+        (lambda x: x.half() <= torch.full([], -1e35, dtype=torch.float64), START),
     ],
-    ids=["at least", "above", "unequal", "a wider scalar"],
+    ids=["at least", "above", "unequal", "a wider scalar", "both overflow"],
 )
 def test_a_threshold_is_compared_in_the_tensors_type(test, wanted):
     def f(q, kv):

@@ -76,7 +76,9 @@ def _decided_by(term: Apply) -> Test | None:
     if term.operation not in (prims.convert_element_type, *COMPARISONS):
         return None
     choice = term.inputs[0]
-    if isinstance(choice, Apply) and choice.operation in (aten.where, prims.convert_element_type):
+    while isinstance(choice, Apply) and choice.dtype != torch.bool:
+        if choice.operation not in (aten.where, prims.convert_element_type):
+            return None
         choice = choice.inputs[0]
     if choice.dtype != torch.bool:
         return None
