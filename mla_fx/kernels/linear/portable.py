@@ -157,4 +157,5 @@ def add_splits_kernel(
     for split in tl.static_range(SPLITS):
         start = ((split * a.batch + matrix) * a.rows + row) * a.columns
         total += tl.load(partials + start + column, column < a.columns, 0.0)
+    row += tl.zeros_like(column)  # Triton 3.9's interpreter cannot join a scalar mask to a vector
     store_tile(a, total + load_bias(a, matrix, column), matrix, row, column)
