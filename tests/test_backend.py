@@ -146,6 +146,7 @@ def test_lite_mode_says_that_it_skips_the_pass():
         assert "lite" in mla_fx.explain(attend, mode="lite")(*inputs()).misses[0].reason
 
 
+@pytest.mark.sweep
 def test_disk_caches_follow_the_options_and_the_source(tmp_path):
     script = """
         import sys, torch, mla_fx
@@ -200,7 +201,7 @@ def test_torch_versions():
 @pytest.mark.parametrize("counts", [(3, 200), (200, 3)])
 def test_one_graph_serves_a_declared_range_of_chunk_sizes(counts):
     def f(q, latent, up):
-        keys, values = (latent @ up.T).unflatten(-1, (2, 32)).transpose(1, 2).chunk(2, -1)
+        keys, values = (latent @ up.T).view(2, -1, 2, 32).transpose(1, 2).chunk(2, -1)
         return (q @ keys.mT * 0.2).softmax(-1) @ values
 
     compiled, before = torch.compile(f, backend="mla_fx"), mla_fx.summary()

@@ -72,9 +72,10 @@ def test_wrong_answers_and_errors_fail_it(quick, monkeypatch, capsys):
     monkeypatch.setattr(torch_executor, "run", wrong)
     assert main(["check", "--device", "cpu"]) == 1
     output = capsys.readouterr().out
-    inexact, raised = lines(output, "FAILED")
-    assert "paged FP8 decode" in inexact and "RuntimeError: out of luck" in raised
-    assert output.endswith("1 passed, 2 failed\n")
+    inexact, *raised = lines(output, "FAILED")
+    assert "paged FP8 decode" in inexact
+    assert len(raised) == 2 and all("RuntimeError: out of luck" in line for line in raised)
+    assert output.endswith("2 passed, 3 failed\n")
 
 
 def test_nan_and_misplaced_infinities_are_never_within_tolerance():

@@ -63,7 +63,8 @@ def time_of(facts: Facts, nodes: set[Node], machine: Rates, changes: SizeChanges
     work, written = 0.0, set()
     for node in products:
         is_sdpa = operation(node) in FUSED_ATTENTION
-        operands = _tensors(node)[:3] if is_sdpa else _tensors(node)[-2:]
+        has_addend = operation(node) in (aten.addmm, aten.baddbmm)
+        operands = _tensors(node)[has_addend : has_addend + 2 + is_sdpa]
         moved = sum(map(size_in_bytes, operands if is_sdpa else (*operands, node)))
         first, last = sizes(operands[0]), sizes(operands[-1])
         flops = _sdpa_flops(node, first, last) if is_sdpa else 2 * math.prod(first) * last[-1]

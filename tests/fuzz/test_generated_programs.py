@@ -18,11 +18,13 @@ CASES += [(list(COUNTS), seed) for seed in (0, 3, 7, 10, 13, 17, 20)]
 @pytest.mark.parametrize(
     ("names", "seed"), CASES, ids=[f"{n[0] if len(n) == 1 else 'any'}-{s}" for n, s in CASES]
 )
+@pytest.mark.sweep
 def test_a_program_agrees_with_eager(names, seed):
     verdict = judge(seed, [KINDS[name] for name in names])
     assert verdict.fault is None, "\n".join(verdict.fault)
 
 
+@pytest.mark.sweep
 def test_graphs_without_attention_pass_through():
     """In a process of its own, since importing PyTorch's samples freezes its global flags."""
     pytest.importorskip("expecttest")

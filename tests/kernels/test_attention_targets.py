@@ -14,6 +14,7 @@ SHARED_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, 
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.sweep
 def test_kernels_compile_and_fit(arch):
     names = ["decode", "prefill", "fp8", "mxfp4", "float32"]
     names += ["masked"] * (arch in ("sm89", "sm90"))

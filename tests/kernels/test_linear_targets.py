@@ -35,6 +35,7 @@ PROBLEMS = (
 
 
 @pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.sweep
 def test_kernels_compile_and_fit(arch):
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}

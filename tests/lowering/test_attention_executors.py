@@ -370,6 +370,7 @@ TOKENS = 8 if GPU else 4
 
 
 @pytest.mark.parametrize("number", range(14 if GPU else 6))
+@pytest.mark.sweep
 def test_random_calls(number, executor, device):
     """On a GPU a kind of call is one compilation, so each kind gets many lengths and tables."""
     dice = random.Random(number)

@@ -13,6 +13,7 @@ import pytest
     ("script", "rewrites", "tolerance"),
     [("tests/models/tensor_parallel.py", 2, 2e-5), ("examples/sharded_cache.py", 1, 5e-3)],
 )
+@pytest.mark.sweep
 def test_each_rank_is_rewritten_and_right(script, rewrites, tolerance):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -50,6 +50,7 @@ def assert_fused(reports, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep
 def test_greedy_tokens_of_every_family(family, device):
     model, prompt = small_model(family).to(device), left_padded()
     want = generate(model, prompt, cache_implementation="static", disable_compile=True)
