@@ -41,8 +41,9 @@ def main():
         q *= 2 / (q @ kv[:, :, 1:PROMPT].float().mT).std()  # logits of deviation 2
         for scales in ("token", "tensor"):
             cache = FP8Cache(config, PROMPT + DECODED, scales=scales)
-            for part in kv.split([PROMPT, DECODED], 2):
-                stored = torch.cat(cache.update(*part.split([512, 64], -1), 0), -1).float()
+            for part in kv.split([PROMPT, *[1] * DECODED], 2):
+                parts = cache.update(*part.split([512, 64], -1), 0)
+            stored = torch.cat(parts, -1).float()
             errors = error(stored, kv.float()), error(attend(q, stored), attend(q, kv.float()))
             name = outliers.__name__.replace("_", " ") if outliers else "Gaussian"
             print(f"| {name} | {scales} | {errors[0]:.1%} | {errors[1]:.1%} |")

@@ -42,7 +42,7 @@ def rewrite_graph(graph: Graph, options: Options, may_guard: bool = True) -> Rep
         for rule in RULES:
             facts = Facts(graph, may_guard)
             if sites := [site for site in rule.sites(facts) if site in original]:
-                _apply(rule, facts, sites, options, report)
+                original -= _apply(rule, facts, sites, options, report)
     return report
 
 
@@ -75,18 +75,24 @@ def _left_for_training(graph: Graph) -> list[Miss]:
     return [*misses(graph), *dict.fromkeys(m for region in regions(graph) for m in misses(region))]
 
 
-def _apply(rule: Rule, facts: Facts, sites: list[Node], options: Options, report: Report) -> None:
+def _apply(
+    rule: Rule, facts: Facts, sites: list[Node], options: Options, report: Report
+) -> set[Node]:
+    """Returns the sites declined for speed, about which no other rule need complain."""
     builder, cleanup = Builder(facts), Cleanup(facts)
     covered: set[Node] = set()
+    declined: set[Node] = set()
     for site in sites:
         if site in covered:
             continue
+        known = len(report.misses)
         try:
             outcome = _attempt(rule, builder, site, options.policy, report)
         except Exception as error:
             report.misses.append(failure(error, options, rule.kind, source_line(site)))
             continue
         if outcome is None:
+            declined.update(site for miss in report.misses[known:] if miss.declined)
             continue
         for old, new in outcome.replacements.items():
             old.replace_all_uses_with(new)
@@ -96,6 +102,7 @@ def _apply(rule: Rule, facts: Facts, sites: list[Node], options: Options, report
             Rewrite(rule.kind, outcome.choice.name, source_line(site), outcome.details, notes)
         )
     cleanup.run()
+    return declined
 
 
 def _attempt(

@@ -66,14 +66,18 @@ def flash(q, kv):
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True)[0]
 
 
-def linear(x, codes, scales):
+def dequantize(codes, scales, dtype):
     """Without `[]`, which a CPU build of torch cannot trace for a GPU."""
     code = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()
     exponent, half = code >> 1 & 3, (code & 1) / 2
     size = torch.where(exponent == 0, half, (1 + half) * 2.0 ** (exponent - 1))
     blocks = torch.where(code > 7, -size, size).unflatten(-1, (-1, 32))
     weight = blocks * torch.exp2(scales.float() - 127).unsqueeze(-1)
-    return F.linear(x, weight.flatten(-2).to(x.dtype))
+    return weight.flatten(-2).to(dtype)
+
+
+def linear(x, codes, scales):
+    return F.linear(x, dequantize(codes, scales, x.dtype))
 
 
 def weight(columns, depth):
@@ -121,6 +125,15 @@ def test_what_the_rewrite_saves_before_the_attention_counts(pretend):
 
 def test_a_toy_is_rewritten_all_the_same(pretend):
     assert judged(attend, (3, 48, 576), (3, 77, 576), dtype=FP32).rewrites
+
+
+def test_a_declined_attention_over_a_packed_cache_is_no_cause_for_a_warning(pretend):
+    def f(q, codes, scales):
+        return attend(q, dequantize(codes, scales, q.dtype))
+
+    cache = (4, 8192, 288, torch.uint8), (4, 8192, 18, torch.uint8)
+    (miss,) = judged(f, (4, 100, 576), *cache, dtype=FP32).misses
+    assert miss.declined
 
 
 def test_linears(pretend):
