@@ -95,7 +95,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    given = {**torch_internals.mode_options(mode), **(options or {})}
+    given = torch_internals.options_with_mode(mode, options)
     rewritten = Report()
 
     def record(report: Report) -> None:

@@ -115,7 +115,7 @@ def _reporting_to(total: Report) -> Callable[..., Any]:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        given, report = {**torch_internals.mode_options(mode), **(options or {})}, Report()
+        given, report = torch_internals.options_with_mode(mode, options), Report()
         with torch_internals.always_running_the_pass():
             compiled = compile_graph(module, inputs, given, report.extend)
         report.graphs = 1

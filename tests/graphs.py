@@ -14,6 +14,17 @@ from mla_fx import backend, graph_pass
 from tests.numerics import relative_error
 
 
+class Function(torch.nn.Module):
+    """Export takes only modules. `model` is one whose weights the function uses."""
+
+    def __init__(self, f, model=None):
+        super().__init__()
+        self.f, self.model = f, model
+
+    def forward(self, *args):
+        return self.f(*args)
+
+
 class Compiled(NamedTuple):
     output: object
     report: mla_fx.Report

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import mla_fx
+from tests.graphs import Function
 from tests.models.families import CACHE, small_model
 from tests.numerics import relative_error
 from tests.patterns.latent import C, H, R, attend, live
@@ -93,15 +94,6 @@ def test_bad_input():
         mla_fx.rewrite_exported(program, {"epilogue_fusion": False})
     with pytest.raises(RuntimeError, match="nothing was rewritten"):
         mla_fx.rewrite_exported(program, {"mla_fx.strict": True})
-
-
-class Function(torch.nn.Module):
-    def __init__(self, f, model=None):
-        super().__init__()
-        self.f, self.model = f, model
-
-    def forward(self, *args):
-        return self.f(*args)
 
 
 def saved_and_loaded(module, *args):

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,8 +75,9 @@ def source_hash() -> str:
     return digest.hexdigest()
 
 
-def mode_options(mode: str | None) -> dict[str, Any]:
-    return dict(torch._inductor.list_mode_options(mode)) if mode else {}
+def options_with_mode(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    of_the_mode = torch._inductor.list_mode_options(mode) if mode else {}
+    return {**of_the_mode, **(options or {})}
 
 
 def compile_with_inductor(

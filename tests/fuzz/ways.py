@@ -12,7 +12,7 @@ import mla_fx
 from mla_fx import backend, exporting, graph_pass, torch_internals
 from mla_fx.options import split_options
 from tests.fuzz.cases import Sizes
-from tests.graphs import inductor
+from tests.graphs import Function, inductor
 
 CALLS = 6  # they cost far less than tracing
 
@@ -118,21 +118,12 @@ def declared(case):
         yield from _calls(case, marked, _other_sizes(case, (2, 2, 2), (5, 40, 9)))
 
 
-class _Module(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
 def exported(case):
     """Export traces as if sizes were at least 2, and then takes 0 and 1."""
     sizes = {name: torch.export.Dim(name, max=99) for name in Sizes._fields}
     shapes = tuple({d: sizes[n] for d, n in names.items()} for names in case.dynamic_dims())
     program = torch.export.export(
-        _Module(case.function()), case.arguments(case.sizes), dynamic_shapes=(shapes,)
+        Function(case.function()), case.arguments(case.sizes), dynamic_shapes=(shapes,)
     )
     program, report = mla_fx.rewrite_exported(program)
     function, others = program.module(), [(2, 1, 4), (1, 1, 1), (4, 3, 1), (5, 1, 9)]

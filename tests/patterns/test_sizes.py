@@ -7,7 +7,7 @@ import torch
 from torch.export import Dim
 
 import mla_fx
-from tests.graphs import compile_and_run, error_against_eager, inductor
+from tests.graphs import Function, compile_and_run, error_against_eager, inductor
 from tests.linear_cases import operands
 from tests.linear_graphs import dequantize
 from tests.patterns.latent import SCALE, B, C, D, H, L, attend, positions, rewritten
@@ -45,15 +45,6 @@ def test_an_empty_product_that_its_sum_divides_is_nan():
 
     args = torch.randn(B, H, D), torch.randn(L, D), torch.tensor([0, 9, 9, L])
     assert rewritten(f, *args, fullgraph=True).output[1].isnan().all()
-
-
-class Function(torch.nn.Module):
-    def __init__(self, f):
-        super().__init__()
-        self.f = f
-
-    def forward(self, *args):
-        return self.f(*args)
 
 
 def exported(f, args, shapes=None):

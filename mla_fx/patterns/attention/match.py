@@ -38,6 +38,10 @@ class Corrections:
     sums_filled_rows: bool = False  # `exp(s - logsumexp(s))` is 1 where a huge fill is the highest
     value_bias: ValueBias | None = None
 
+    @property
+    def need_lse(self) -> bool:
+        return bool(self.sink or self.overflows_in or self.clears_nan)
+
 
 @dataclass(frozen=True)
 class Attention:

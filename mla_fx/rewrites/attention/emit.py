@@ -42,12 +42,11 @@ def emit(b: Builder, match: Attention, policy: Policy) -> Emitted:
     found = {**cache_arguments(b, match), **mask_arguments(b, match), **query_arguments(b, match)}
     if match.token_window is not None:
         found["qo_indptr"] = token_offsets(b, match.token_window, match.batch)
-    corrects_by_lse = corrections.sink or corrections.overflows_in or corrections.clears_nan
     call = AttentionCall(
         **found,
         requests=b.number(extent_of(match.batch)),  # type: ignore[arg-type]
         scale=scales.scores.constant,
-        return_lse=bool(match.lse or corrects_by_lse),
+        return_lse=bool(match.lse or corrections.need_lse),
         nan_if_empty=match.nan_if_empty,
     )
     if projection is None:
@@ -82,7 +81,7 @@ def emit(b: Builder, match: Attention, policy: Policy) -> Emitted:
 
 def _corrected(b: Builder, match: Attention, out: Node, lse: Any, layout: Layout) -> Node:
     corrections = match.corrections
-    if corrections.sink or corrections.overflows_in or corrections.clears_nan:
+    if corrections.need_lse:
         lse = b.call(aten.mul.Tensor, b.call(aten.unsqueeze.default, lse, 2), math.log(2))
     levels = [lse]  # the weights are NaN where one of these is NaN or too high
     if corrections.sink is not None:
