@@ -33,10 +33,10 @@ def describe(name, model, tokenizer, tokens, prompt):
     print(tokenizer.decode(model.generate(**given, max_new_tokens=32, do_sample=False)[0]))
 
 
-@torch.no_grad()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+def prepare(summary, model_name, cpu_dtype):
+    """Reads the command line, and loads and describes the unpacked model."""
+    parser = argparse.ArgumentParser(description=summary.splitlines()[0])
+    parser.add_argument("--model", default=model_name)
     parser.add_argument("--text", type=pathlib.Path, help="a UTF-8 file to measure perplexity on")
     parser.add_argument("--tokens", type=int, default=4096, help="how much of the text to use")
     parser.add_argument("--prompt", default="The capital of France is")
@@ -46,10 +46,7 @@ def main():
         parser.error(f"{given.text} is not a file")
     text = given.text.read_text("utf-8") if given.text else topics["execmodel"] + topics["types"]
 
-    # Most CPUs multiply float32 faster than bf16.
-    device, dtype = (
-        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    )
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", cpu_dtype)
     tokenizer = AutoTokenizer.from_pretrained(given.model)
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[: given.tokens], device=device)
     if len(tokens) < 2:
@@ -57,14 +54,22 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(given.model, dtype=dtype).to(device)
     print(f"{given.model} on {len(tokens)} tokens")
     describe(str(dtype).removeprefix("torch."), model, tokenizer, tokens, given.prompt)
+    return given, model, tokenizer, tokens
 
+
+@torch.no_grad()
+def main():
+    # Most CPUs multiply float32 faster than bf16.
+    given, model, tokenizer, tokens = prepare(
+        __doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", torch.float32
+    )
     # The output layer often shares the embedding's weight, so packing it would save nothing.
     head = model.get_output_embeddings()
     names = mla_fx.nn.convert_linears(
         model, lambda name, linear: linear is not head, scale_rule=given.scale_rule
     )
     if not names:
-        parser.error(f"{given.model} has no nn.Linear to convert")
+        raise SystemExit(f"{given.model} has no nn.Linear to convert")
     describe(f"{len(names)} linears in MXFP4", model, tokenizer, tokens, given.prompt)
 
 

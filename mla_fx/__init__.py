@@ -9,6 +9,7 @@ from mla_fx import lowering as lowering  # it implements the ops
 from mla_fx import nn, ops, torch_internals
 from mla_fx.backend import backend as _backend
 from mla_fx.backend import inductor_options
+from mla_fx.by_example.compiled import compile
 from mla_fx.errors import ExecutorError, MlaFxWarning, NothingRewritten
 from mla_fx.explanation import explain
 from mla_fx.exporting import rewrite_exported
@@ -24,6 +25,7 @@ __all__ = [
     "NothingRewritten",
     "Report",
     "Rewrite",
+    "compile",
     "explain",
     "inductor_options",
     "nn",

@@ -31,7 +31,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         default="cuda" if torch.cuda.is_available() else "cpu",
         help="cpu, cuda or cuda:N (default: %(default)s)",
     )
-    return 0 if check(parser.parse_args(arguments).device) else 1
+    command.add_argument(
+        "--time", action="store_true", help="also time the benchmarks' decodes and linears"
+    )
+    given = parser.parse_args(arguments)
+    return 0 if check(given.device, given.time) else 1
 
 
 if __name__ == "__main__":

@@ -66,7 +66,8 @@ def _conclude(report: Report, options: Options) -> None:
 
 def require_a_rewrite(report: Report) -> None:
     if not report.rewrites and not any(miss.declined for miss in report.misses):
-        found = report if report.misses else "it has no latent attention and no MXFP4 linear"
+        nothing = "it has no latent attention and no MXFP4 linear, nor routed experts or an indexer"
+        found = report if report.misses else nothing
         raise NothingRewritten(f"mla_fx.strict: nothing was rewritten in this graph: {found}")
 
 

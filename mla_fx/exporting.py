@@ -1,6 +1,7 @@
 """The same rewrites for `torch.export`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from mla_fx import ledger, torch_internals
+from mla_fx.algebra.facts import Facts, arguments, value_of
+from mla_fx.algebra.reads import Space
 from mla_fx.backend import require_a_rewrite
 from mla_fx.graph_pass import regions, rewrite_graph
 from mla_fx.options import split_options
 from mla_fx.report import Report
+from mla_fx.rewrites.builder import Builder
 
 aten = torch.ops.aten
 
@@ -51,6 +55,7 @@ def rewrite_exported(
     for graph in (*regions(module.graph), module.graph):
         _drop_type_checks(graph)
         report.extend(rewrite_graph(graph, ours, may_guard=False))
+        _pad_empty_maxima(graph)
         graph.owning_module.recompile()  # type: ignore[union-attr]
     outputs = module.graph.output_node().args[0]
     for spec, output in zip(result.graph_signature.output_specs, outputs, strict=True):  # type: ignore[arg-type]
@@ -62,6 +67,24 @@ def rewrite_exported(
         require_a_rewrite(report)
     ledger.warn_of_misses(report)
     return result, report
+
+
+def _pad_empty_maxima(graph: Graph) -> None:
+    """A softmax over no keys is empty, but once it is spelled out, its maximum would raise."""
+    facts = Facts(graph, may_guard=False)
+    space, builder = Space(facts), Builder(facts)
+    for maximum in graph.find_nodes(op="call_function", target=aten.amax.default):
+        source, dims = arguments(maximum)["self"], arguments(maximum)["dim"]
+        is_the_users = maximum.meta.get("original_aten") is aten.amax.default
+        if is_the_users or not value_of(source).is_floating_point():
+            continue
+        sizes, padding = space.shape(source), [0] * 2 * value_of(source).ndim
+        for dim in dims if sizes else ():
+            padding[-1 - 2 * (dim % len(sizes))] = int(space.may_be_zero(sizes[dim]))
+        if any(padding):
+            builder.move_to(maximum)
+            padded = builder.call(aten.constant_pad_nd.default, source, padding, -math.inf)
+            maximum.update_arg(0, padded)
 
 
 def _declare_new_sizes(program: ExportedProgram) -> None:

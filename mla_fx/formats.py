@@ -1,7 +1,9 @@
-"""MXFP4 in plain PyTorch: the definition that the kernels and the matchers are held to.
+"""How values are stored, in plain PyTorch: the definitions that kernels and matchers are held to.
 
-A block is 32 E2M1 codes, two to a byte with the low nibble first, and one E8M0 scale byte.
+An MXFP4 block is 32 E2M1 codes, two to a byte with the low nibble first, and one E8M0 scale byte.
 """
+
+import dataclasses
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ BLOCK = 32
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 NAN_SCALE = 255
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+FP8_BLOCKS = (32, 64, 128)  # the columns that may share a scale
 CODE_TYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 SCALE_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 # A value for each code; a size for each code without its sign bit; two values for each byte.
@@ -19,6 +23,61 @@ TABLE_SHAPES = ((16,), (8,), (256, 2))
 SCALE_RULES = {"floor": 0, "even": 1 << 21}
 # 6 * 2 ** (252 - 127) is the last largest code that float32 and bf16 can hold.
 LARGEST_SCALE = 252
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A value is its element times the scale of its group."""
+
+    element: str  # as PyTorch names the type
+    scale: str | None = None  # "float" for any floating type, or "e8m0"
+    group: int | str | None = None  # "tensor", "token", or a number of columns
+
+    @staticmethod
+    def of(dtype: torch.dtype, *scaling: int | str) -> "Format":
+        return Format(str(dtype).removeprefix("torch."), *scaling)  # type: ignore[arg-type]
+
+    @staticmethod
+    def named(name: str) -> "Format":
+        return Format(*(int(part) if part.isdigit() else part for part in name.split("/")))  # type: ignore[arg-type]
+
+    @property
+    def name(self) -> str:
+        """What an op takes, such as "float8_e4m3fn/float/token"."""
+        return f"{self.element}/{self.scale}/{self.group}" if self.scale else self.element
+
+    def __str__(self) -> str:
+        if self == MXFP4:
+            return "MXFP4"
+        return f"block-scaled {self.element}" if self.block else self.element
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.element)
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.element == MXFP4.element else 8 * self.dtype.itemsize
+
+    @property
+    def block(self) -> int:
+        """The columns that share a scale, or 0 unless a row has several scales."""
+        return self.group if isinstance(self.group, int) else 0
+
+    def dequantize(
+        self, stored: Tensor, scales: Tensor | None, table: Tensor | None = None
+    ) -> Tensor:
+        """In float32. `scales` lacks the last dimension unless there are blocks."""
+        values = decode_codes(stored, table) if self.bits == 4 else stored.float()
+        if scales is None:
+            return values
+        factors = (decode_scales(scales) if self.scale == "e8m0" else scales.float())[..., None]
+        if not self.block:
+            return values * factors
+        return (values.unflatten(-1, (scales.shape[-1], self.block)) * factors).flatten(-2)
+
+
+MXFP4 = Format("float4_e2m1fn_x2", "e8m0", BLOCK)
 
 
 def as_bytes(packed: Tensor) -> Tensor:
@@ -61,8 +120,7 @@ def dequantize_mxfp4(
     codes: Tensor, scales: Tensor, dtype: torch.dtype, code_table: Tensor | None = None
 ) -> Tensor:
     """Codes [..., K / 2] and scales [..., K / 32] as values [..., K], rounded once to `dtype`."""
-    blocks = decode_codes(codes, code_table).unflatten(-1, (scales.shape[-1], BLOCK))
-    return (blocks * decode_scales(scales)[..., None]).flatten(-2).to(dtype)
+    return MXFP4.dequantize(codes, scales, code_table).to(dtype)
 
 
 def quantize_mxfp4(values: Tensor, scale_rule: str = "floor") -> tuple[Tensor, Tensor]:

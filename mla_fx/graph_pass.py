@@ -5,7 +5,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from mla_fx.algebra.facts import Facts, arguments, reach
 from mla_fx.algebra.reads import Refusal
-from mla_fx.diagnosis import attention, linear
+from mla_fx.diagnosis import attention
 from mla_fx.net import failure, safety_net
 from mla_fx.ops.policy import Policy
 from mla_fx.options import Options
@@ -14,12 +14,13 @@ from mla_fx.report import Miss, Report, Rewrite, source_line
 from mla_fx.rewrites.attention.rule import ATTENTION
 from mla_fx.rewrites.builder import Builder
 from mla_fx.rewrites.cleanup import Cleanup
+from mla_fx.rewrites.experts import EXPERTS
+from mla_fx.rewrites.indexer import INDEXER, TOP_K
 from mla_fx.rewrites.linear import LINEAR
 from mla_fx.rewrites.rule import Outcome, Rule
 
-# Attention comes first, because it may absorb a linear.
-RULES: list[Rule] = [ATTENTION, LINEAR]
-_DIAGNOSES = {ATTENTION.kind: attention.diagnose, LINEAR.kind: linear.diagnose}
+# An indexer and its top-k are read as the user wrote them. Attention may absorb a linear.
+RULES: list[Rule] = [INDEXER, TOP_K, ATTENTION, LINEAR, EXPERTS]
 
 OPAQUE = "flex_attention"  # the kind of a miss that no rule looks at
 
@@ -64,7 +65,7 @@ def regions(graph: Graph) -> list[Graph]:
 
 
 def _left_for_training(graph: Graph) -> list[Miss]:
-    backward = set(reach(_tangents(graph), lambda node: node.users, lambda node: True))
+    backward = set(reach(_tangents(graph), lambda node: node.users))
 
     def misses(graph: Graph) -> list[Miss]:
         facts = Facts(graph)
@@ -126,8 +127,7 @@ def _attempt(
 
 
 def _diagnosed(rule: Rule, facts: Facts, site: Node, refusal: Refusal) -> list[Miss]:
-    diagnose = _DIAGNOSES.get(rule.kind)
-    return _misses(rule.kind, site, diagnose(facts, site, refusal) if diagnose else refusal)
+    return _misses(rule.kind, site, rule.diagnose(facts, site, refusal))
 
 
 def _misses(kind: str, site: Node, refusal: Refusal | None) -> list[Miss]:
@@ -135,7 +135,7 @@ def _misses(kind: str, site: Node, refusal: Refusal | None) -> list[Miss]:
         return []
     declined = isinstance(refusal, Declined)
     mendable = not (declined or isinstance(refusal, Unrelated))
-    return [Miss(kind, str(refusal), source_line(site), declined, mendable)]
+    return [Miss(kind, str(refusal), source_line(site), declined, mendable, refusal.break_advice)]
 
 
 def _why_not_faster(outcome: Outcome, device: torch.device) -> list[str]:

@@ -19,7 +19,7 @@ _PYTORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, _
 
 @dataclass(frozen=True)
 class Rewrite:
-    kind: str  # "mla_attention" or "mxfp4_linear"
+    kind: str  # "mla_attention", "sparse_indexer", "top_k", "mxfp4_linear" or "expert_linear"
     executor: str  # "aiter", "triton" or "torch"
     source: str  # file:line
     details: str  # shapes, and what was fused
@@ -33,6 +33,7 @@ class Miss:
     source: str
     declined: bool = False  # left alone by choice, because it is faster so
     mendable: bool = False  # it is what we fuse, and a change to the code would let us
+    break_advice: str = ""  # the end of `reason`, if that holds only where Dynamo broke the graph
 
 
 @dataclass
@@ -64,7 +65,7 @@ def with_fallbacks(report: Report) -> Report:
     """Notes where a Gluon kernel is off. That shows only when a graph runs, after the pass."""
 
     def noted(rewrite: Rewrite) -> Rewrite:
-        operation = "attention" if rewrite.kind == "mla_attention" else "linear"
+        operation = "attention" if rewrite.kind == "mla_attention" else rewrite.kind.split("_")[-1]
         notes = trials.notes(operation) if rewrite.executor == "triton" else ()
         return replace(rewrite, notes=rewrite.notes + notes)
 
@@ -77,9 +78,17 @@ def _entry(heading: str, count: int, source: str, *paragraphs: str) -> list[str]
     return ["", f"{heading}{times}", f"    at {source}", *wrapped]
 
 
+def is_foreign(file: str) -> bool:
+    return not file.startswith((_PYTORCH, _OURS))
+
+
 def source_line(node: Node) -> str:
-    """The innermost `file:line` of a node's stack that is not ours, nor PyTorch's if possible."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return line_in(node.meta.get("stack_trace") or "")
+
+
+def line_in(stack: str) -> str:
+    """The innermost `file:line` of a stack that is not ours, nor PyTorch's if possible."""
+    frames = _FRAME.findall(stack)
     frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
     outside = [frame for frame in frames if not frame[0].startswith(_PYTORCH)]
     return ":".join((outside or frames)[-1]) if frames else NOWHERE

@@ -22,12 +22,13 @@ def run(call, executor):
 
 
 def to_device(call, device):
-    """Keeps strides, offsets, and which tensors are one."""
-    moved = {}
+    """Keeps strides, offsets, and which tensors are one or share memory."""
+    moved, storages = {}, {}
 
     def move(t):
         if isinstance(t, torch.Tensor) and id(t) not in moved:
-            storage = t.untyped_storage().to(device=torch.device(device))
+            own = t.untyped_storage()
+            storage = storages.setdefault(id(own), own.to(device=torch.device(device)))
             empty = torch.empty(0, dtype=t.dtype, device=device)
             moved[id(t)] = empty.set_(storage, t.storage_offset(), t.shape, t.stride())
         return moved.get(id(t), t)
@@ -35,7 +36,15 @@ def to_device(call, device):
     return AttentionCall(*map(move, call))
 
 
+def powers_of_two(scale):
+    exponent = scale.view(torch.uint8).double()
+    return torch.where(exponent == 255, math.nan, 2 ** (exponent - 127))
+
+
 def real_values(pool, scale, code_table):
+    if pool.dtype != MXFP4 and scale is not None and scale.dim() == 3:
+        factors = scale.double() if scale.itemsize > 1 else powers_of_two(scale)
+        return pool.double() * factors.repeat_interleave(pool.shape[2] // max(scale.shape[2], 1), 2)
     if pool.dtype != MXFP4:
         return pool.double() * (1 if scale is None else scale.double()[..., None])
     table = torch.tensor(E2M1) if code_table is None else code_table
@@ -44,8 +53,7 @@ def real_values(pool, scale, code_table):
     values[..., 1::2] = table.double()[pool.long() // 16]
     if values.shape[2] == 0:
         return values
-    exponent = scale.view(torch.uint8).double().repeat_interleave(32, 2)
-    return values * torch.where(exponent == 255, math.nan, 2 ** (exponent - 127))
+    return values * powers_of_two(scale).repeat_interleave(32, 2)
 
 
 def token_masks(call):
@@ -63,23 +71,27 @@ def token_masks(call):
         else:
             stops = call.kv_indptr[1:] if call.kv_stops is None else call.kv_stops
             own = table[call.kv_indptr[r] : stops[r]]
-        key = torch.arange(len(own) * page_size)
-        length = len(key) if call.kv_lens is None else int(call.kv_lens[r])
+        held = len(own) * page_size
+        length = held if call.kv_lens is None else int(call.kv_lens[r])
         for t in range(first, stop):
+            key = torch.arange(held) if call.indices is None else call.indices[t].long()
             end = length - (stop - 1 - t) if call.causal else length
-            visible = (key < max(end, 0)).expand(heads, -1)
+            visible = ((key >= 0) & (key < min(max(end, 0), held))).expand(heads, -1)
             if call.key_starts is not None:
                 visible = visible & (key >= call.key_starts[t])
             if call.key_ends is not None:
                 visible = visible & (key < call.key_ends[t])
-            shape = call.requests, each, heads, len(key)
+            shape, at = (call.requests, each, heads, len(key)), (r, t - first)
+            if call.indices is not None:
+                shape, at = (tokens, 1, heads, len(key)), (t, 0)
             bias, keep = torch.zeros(()), torch.tensor(True)
             if call.bias is not None:
-                bias = call.bias.expand(shape)[r, t - first]
+                bias = call.bias.expand(shape)[at]
             if call.keep_scores is not None:
-                keep = call.keep_scores.expand(shape)[r, t - first]
+                keep = call.keep_scores.expand(shape)[at]
             visible = visible & (bias != -math.inf)
-            yield t, own[key // page_size], key % page_size, visible, bias, keep
+            key = key.clamp(0, max(held - 1, 0))
+            yield t, own[key // page_size] if held else key, key % page_size, visible, bias, keep
 
 
 def reference(call):
@@ -89,6 +101,7 @@ def reference(call):
     rope = real_values(call.rope_cache, call.rope_scale, call.code_table)
     out = torch.zeros(tokens, heads, width, dtype=torch.float64)
     lse = torch.full((tokens, heads), -math.inf, dtype=torch.float64)
+    top = lse.clone()
     for t, page, slot, visible, bias, keep in token_masks(call):
         used = visible.any(0)
         values, ropes = latent[page[used], slot[used]], rope[page[used], slot[used]]
@@ -101,7 +114,8 @@ def reference(call):
         empty = math.nan if call.nan_if_empty else 0
         out[t] = (logits.softmax(1) @ values).where(visible.any(1, keepdim=True), empty)
         lse[t] = logits.logsumexp(1) / math.log(2)
-    return out, lse
+        top[t] = logits.amax(1) if logits.numel() else -math.inf
+    return out, torch.stack([lse, top], -1) if call.return_max_logit else lse
 
 
 def assert_right(call, got):
@@ -166,6 +180,8 @@ def make_call(
     dtype=BF16,
     cache=None,
     scales=None,
+    rope=None,
+    picks=None,
     paging="dense",
     page_size=16,
     layout="joint",
@@ -175,7 +191,9 @@ def make_call(
     """A call on the CPU. `tokens` is one count for all requests, or a list.
 
     `paging` is "dense", "table" (as many shuffled pages for each request) or "indptr".
-    `scales` of a floating cache are None, "tensor", "token" or "shared" (by both parts).
+    `scales` of a floating cache are None, "tensor", "token" or "shared" (by both parts), or a
+    block's columns and the scales' type. `rope` is the type of an unscaled rope part.
+    `picks` of each token are random, with repeats and padding.
     """
     cache, requests = cache or dtype, len(lengths)
     total = tokens * requests if isinstance(tokens, int) else sum(tokens)
@@ -206,10 +224,25 @@ def make_call(
     if cache == MXFP4:
         pools = _parts(uniform(0, 256), slots, [w // 2 for w in widths], layout)
         factors = _parts(uniform(123, 128), slots, [w // 32 for w in widths], layout)
+    elif isinstance(scales, tuple):
+        block, kind = scales
+        pools = _parts(normal(cache), slots, widths, layout)
+        # Kernels round a scaled value to 16 bits. With such scales that changes nothing.
+        make = (
+            uniform(123, 129)
+            if kind.itemsize == 1
+            else lambda *shape: torch.randint(4, 16, shape) / 8
+        )
+        factors = [make(*slots, w // min(block, w or 1)) for w in widths]
+        factors = [x.view(kind) if kind.itemsize == 1 else x.to(kind) for x in factors]
     else:
         pools = _parts(normal(cache), slots, widths, layout)
         shape = (1, 1) if scales == "tensor" else slots
         factors = [None if scales is None else torch.rand(shape) + 0.25 for _ in range(2)]
         factors[1] = factors[scales != "shared"]
+    if rope is not None:
+        pools, factors = (pools[0], normal(rope)(*slots, widths[1])), (factors[0], None)
+    if picks is not None:
+        call["indices"] = torch.randint(-3, max(lengths) + 3, (total, picks), dtype=index_dtype)
     call["latent_scale"], call["rope_scale"] = factors
     return AttentionCall(*queries, *pools, **call | fields)

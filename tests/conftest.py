@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import importlib.util
 import os
@@ -21,6 +20,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--default-device", action="store_true", help="set one on a CPU too, as tests on a GPU do"
+    )
+
+
 def pytest_collection_finish():
     gc.freeze()  # Dynamo collects often, and would walk every imported module each time
 
@@ -36,9 +41,14 @@ def device():
 
 
 @pytest.fixture
-def on_device(device):
+def on_device(device, monkeypatch, pytestconfig):
     """Tensors are made on the GPU where there is one, so the same tests reach the kernels."""
-    with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+    if device == "cpu" and not pytestconfig.getoption("default_device"):
+        yield
+        return
+    # Under a default device, torch 2.11 breaks the graph at this method's Python wrapper.
+    monkeypatch.delattr(torch.Tensor, "unflatten")
+    with torch.device(device):
         yield
 
 
@@ -46,11 +56,10 @@ def on_device(device):
 def fresh_plans():
     """For settings that a plan reads only when it is made."""
     from mla_fx.lowering.device import gpu
-    from mla_fx.lowering.dispatch import launches_seen
     from mla_fx.lowering.registry import planned
 
     def forget():
-        for cache in planned, launches_seen, gpu:
+        for cache in planned, gpu:
             cache.cache_clear()
 
     forget()

@@ -15,6 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 import mla_fx
 from mla_fx import graph_pass, torch_internals, torch_version
+from mla_fx.rewrites.attention.rule import ATTENTION
 from tests.graphs import error_against_eager, inductor
 from tests.patterns.latent import B, D, H, L, attend
 
@@ -126,11 +127,10 @@ def test_strict_raises_with_the_misses_reason():
 
 def test_an_internal_failure_leaves_the_site_as_it_was():
     def half_done(*args):
-        attention.rewrite(*args)
+        ATTENTION.rewrite(*args)
         raise KeyError("a bug")
 
-    attention = graph_pass.RULES[0]
-    with mock.patch.object(graph_pass, "RULES", [attention._replace(rewrite=half_done)]):
+    with mock.patch.object(graph_pass, "RULES", [ATTENTION._replace(rewrite=half_done)]):
         with pytest.warns(UserWarning, match="a bug"):
             report = mla_fx.explain(attend)(*inputs())
         assert not report.rewrites

@@ -105,7 +105,7 @@ def test_a_cache_of_expanded_keys(static):
 def test_a_projection_that_is_not_absorbed():
     def f(q, old, new, up, a, b):
         latent = torch.cat([old, new], 1)
-        return sdpa(q, *heads(latent @ up + latent @ a @ b).chunk(2, -1))
+        return sdpa(q, *heads(latent @ up + (latent @ a).relu() @ b).chunk(2, -1))
 
     (miss,) = misses(f, Q, (2, KEYS, LATENT), (2, 1, LATENT), UP, (LATENT, 2), (2, UP[1]))
     assert "could not be absorbed" in miss.reason and miss.mendable

@@ -161,18 +161,19 @@ def sliced(q, kv, lengths):
     return torch.stack(outputs)
 
 
-def test_the_advice_to_pass_fullgraph_works_and_is_not_repeated():
+def test_the_advice_for_a_loop_that_reads_lengths_works():
     args = *inputs(), torch.full((B,), 7)
     torch.compile(sliced, backend="eager")(*args)  # Dynamo now skips the frame
-    assert "pass fullgraph=True" in str(mla_fx.explain(sliced)(*args))
+    assert "use mla_fx.compile" in mla_fx.explain(sliced)(*args).misses[-1].reason
     for explain in (
+        mla_fx.explain(mla_fx.compile(sliced)),
         mla_fx.explain(sliced, fullgraph=True),
         mla_fx.explain(torch.compile(sliced, backend="mla_fx", fullgraph=True)),
     ):
         assert explain(*args).rewrites
     branching = mla_fx.explain(lambda q, kv: attend(q, kv) if q.sum() > 0 else q, fullgraph=True)
     (miss,) = branching(*inputs()).misses
-    assert "mla_attention" in miss.reason and "fullgraph" not in miss.reason
+    assert "mla_fx.compile" in miss.reason and "fullgraph" not in miss.reason
 
 
 def test_a_frame_that_explain_gave_up_on_still_compiles():

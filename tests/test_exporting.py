@@ -79,6 +79,7 @@ def test_a_saved_program_runs_in_a_fresh_process(tmp_path, dynamic, device):
     assert error(torch.load(tmp_path / "out.pt"), model(*args)) < 2e-5
 
 
+@pytest.mark.sweep
 def test_an_aotinductor_package_runs_from_python(tmp_path, device):
     model, args = Decoder().to(device), inputs(3, 50, device)
     program, _ = mla_fx.rewrite_exported(exported(model, dynamic=False))
@@ -101,6 +102,17 @@ def saved_and_loaded(module, *args):
     torch.export.save(program, file := io.BytesIO())
     file.seek(0)
     return torch.export.load(file).module(), report
+
+
+def test_an_unfused_softmax_runs_over_no_keys():
+    def f(s):
+        return s.softmax(1), s.log_softmax(1), s.logsumexp(1)
+
+    shapes = (({1: torch.export.Dim("keys")},),)
+    program = torch.export.export(Function(f), (torch.randn(3, 5, 2),), dynamic_shapes=shapes)
+    module = mla_fx.rewrite_exported(program)[0].module()
+    for s in torch.randn(3, 0, 2), torch.randn(3, 7, 2) - 200:
+        torch.testing.assert_close(module(s), f(s))
 
 
 def test_every_kind_of_clamp():

@@ -8,11 +8,10 @@ from torch._inductor import compile_fx
 
 import mla_fx
 from mla_fx import backend, graph_pass
+from mla_fx.rewrites.attention.rule import ATTENTION
 from mla_fx.rewrites.cleanup import Cleanup
 from tests.graphs import error_against_eager, inductor
 from tests.patterns.latent import B, D, H, L, attend
-
-ATTENTION = graph_pass.RULES[0]
 
 
 def twice(q, kv):

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from mla_fx.__main__ import main
-from mla_fx.lowering.aiter import installation
+from mla_fx.lowering.aiter import allow_list, installation
 from mla_fx.lowering.torch import attention as torch_executor
-from mla_fx.selfcheck import command, running
+from mla_fx.selfcheck import command, running, timing
 from mla_fx.selfcheck.cases import cases_for
 from mla_fx.selfcheck.reference import relative_error
 
@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def quick(monkeypatch):
     """Leaves out the case that calls torch.compile."""
-    monkeypatch.setattr(command, "cases_for", lambda *where: cases_for(*where)[1:])
+    monkeypatch.setattr(command, "tasks_for", lambda *where: running.tasks_for(*where)[1:])
 
 
 @pytest.fixture
@@ -30,7 +30,9 @@ def amd_child(monkeypatch, tmp_path, quick):
 
     def prepare(source=""):
         (tmp_path / "sitecustomize.py").write_text(
-            "import os, torch\n"
+            "import os\n"
+            "os.environ['TRITON_INTERPRET'] = '1'\n"
+            "import torch\n"
             "from tests.amd.stand_in import StandIn\n"
             "torch.set_num_threads(1)\n"
             "aiter = StandIn('gfx942')\n"
@@ -85,8 +87,14 @@ def test_nan_and_misplaced_infinities_are_never_within_tolerance():
         assert math.isnan(relative_error(torch.tensor([got]), want))
 
 
-def test_an_abort_in_aiter_is_reported_and_the_other_cases_still_run(amd_child, capfd):
+@pytest.mark.sweep
+def test_an_abort_in_aiter_is_reported_and_the_other_cases_still_run(amd_child, capfd, monkeypatch):
+    few = [*allow_list.cells("gfx942")][5:7]  # the first has 8 heads
+    monkeypatch.setattr(allow_list, "cells", lambda arch: few)
     amd_child(
+        "from mla_fx.lowering.aiter import allow_list\n"
+        "cells = allow_list.cells\n"
+        "allow_list.cells = lambda arch: [*cells(arch)][5:7]\n"
         "attend = aiter._attend\n"
         "def fussy(q, *rest):\n"
         "    if q.shape[1] == 8:\n"
@@ -104,12 +112,37 @@ def test_an_abort_in_aiter_is_reported_and_the_other_cases_still_run(amd_child, 
     assert reported == [case.name for case in cases_for("aiter", CPU)]
 
 
+def test_times_are_shown_and_not_judged(quick, monkeypatch, capsys, device):
+    for name, shapes in ("DECODES", [(16, 2, 64)]), ("WIDE_DECODE", (32, 1, 64)):
+        monkeypatch.setattr(timing, name, shapes)
+    monkeypatch.setattr(timing, "LINEARS", [(4, 64, 256)])
+    assert main(["check", "--time", "--device", device]) == 0
+    output = capsys.readouterr().out.split("torch: usable")[1]
+    times = lines(output, "time ")
+    assert len(times) == 7 and all(re.search(r"\d us +\d+ GB/s$", line) for line in times)
+    assert "decode FP8, 16 heads, 2 x 64" in times[2] and "linear 4 x 64 x 256" in times[6]
+
+
+@pytest.mark.sweep
+def test_aiter_is_timed_in_its_child_where_it_has_a_kernel(amd_child, capfd):
+    amd_child(
+        "from mla_fx.selfcheck import cases, timing\n"
+        "cases.cases_for = lambda *where: []\n"
+        "timing.DECODES, timing.WIDE_DECODE, timing.LINEARS = [], (16, 1, 8), [(4, 8, 256)]"
+    )
+    child = running.Child(CPU, 0, timed=True)
+    _, *decodes, product = iter(child.next_result, None)
+    child.close()
+    assert [(r.passed, r.details[-4:]) for r in decodes] == [(None, "GB/s")] * 3
+    assert product.passed is None and "declined" in product.details and "gfx942" in product.details
+
+
 class ScriptedChild:
     """Says that AITER loaded, or why not, and then dies."""
 
     first_words = None
 
-    def __init__(self, device, first_case):
+    def __init__(self, device, first_case, timed):
         self.words = [None, self.first_words]
 
     def next_result(self):

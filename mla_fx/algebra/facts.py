@@ -9,10 +9,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import (
-    ShapeEnv,
-    statically_known_true,
-)
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
 from mla_fx.torch_internals import compilation
@@ -78,7 +75,7 @@ def has_effect(node: Node) -> bool:
 def reach(
     starts: Iterable[Node],
     neighbours: Callable[[Node], Iterable[Node]],
-    passes: Callable[[Node], bool],
+    passes: Callable[[Node], bool] = lambda node: True,
 ) -> Iterator[Node]:
     """Each node that is next to a start, or next to a reached node that `passes`; nearest first."""
     seen, pending = set(), deque(starts)
@@ -100,6 +97,9 @@ def frozen(argument: Any) -> Hashable:
     if isinstance(argument, Node | sympy.Basic):
         return argument
     return repr(argument)
+
+
+MEAN_SIZES = "mla_fx_mean_sizes"  # in the meta of a loop's body: over the iterations, by symbol
 
 
 class Facts:
@@ -135,6 +135,12 @@ class Facts:
     def hint(self, expr: sympy.Basic) -> Any:
         """The expression at the sizes of the call being compiled; symbolic if data decides it."""
         return sympy.sympify(expr).xreplace(self._hints)
+
+    def typical(self, expr: sympy.Basic) -> Any:
+        """As `hint`, for a judgement of cost."""
+        owner = self.graph.owning_module
+        means = owner.meta.get(MEAN_SIZES, {}) if owner else {}
+        return self.hint(sympy.sympify(sympy.sympify(expr).xreplace(means)))
 
     def is_data_dependent(self, expr: sympy.Expr) -> bool:
         return bool(expr.free_symbols - self._hints.keys())

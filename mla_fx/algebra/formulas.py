@@ -16,8 +16,8 @@ from torch.fx import Node
 
 from mla_fx.algebra.constants import LARGEST_TABLE, as_literal, constant_value, from_literal
 from mla_fx.algebra.facts import is_tensor, operation, value_of
+from mla_fx.algebra.integers import position
 from mla_fx.algebra.movement import Lookup, cast_source, follow, lookup, operand, source_of
-from mla_fx.algebra.positions import position
 from mla_fx.algebra.products import before_reduction, reduced_dim
 from mla_fx.algebra.reads import Read, Space, affine, flatten
 from mla_fx.algebra.selections import selection

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from mla_fx.algebra.facts import Facts, arguments, is_tensor, operation, reach, value_of
-from mla_fx.algebra.reads import ZERO, Axis, Read, Space, affine, flatten, last_of
+from mla_fx.algebra.reads import ZERO, Axis, Read, Space, Viewed, affine, flatten, last_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -32,13 +32,14 @@ def follow(space: Space, read: Read, keep: Keep = ()) -> Read:
     The axes in `keep` are not split, and a concatenation or a scatter is entered only where the
     read lies in one of its pieces.
     """
-    while True:
+    while not isinstance(read, Viewed):
         read = Read(space.facts.first_equal(read.node), read.index)
         rule = RULES.get(operation(read.node))
         source = rule(space, read, keep) if rule else None
         if source is None:
-            return read
+            break
         read = source
+    return read
 
 
 def cast_source(read: Read) -> Read | None:
@@ -202,6 +203,9 @@ def _select(space: Space, read: Read, keep: Keep) -> Read | None:
 @_rule(operator.getitem)
 def _split(space: Space, read: Read, keep: Keep) -> Read | None:
     split, which = source_of(read.node), read.node.args[1]
+    if operation(split) is aten.unbind:
+        dim = arguments(split)["dim"] % (len(read.index) + 1)
+        return Read(source_of(split), (*read.index[:dim], sympy.Integer(which), *read.index[dim:]))
     if operation(split) not in (aten.split, aten.split_with_sizes):
         return None
     dim = arguments(split)["dim"]

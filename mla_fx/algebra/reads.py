@@ -8,7 +8,7 @@ An axis is a loop variable that runs from 0 to its extent. Where a reshape would
 import functools
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import sympy
@@ -27,6 +27,11 @@ T = TypeVar("T")
 
 class Refusal(Exception):
     """The graph is not the pattern. The message gives the cause and, if there is one, a remedy."""
+
+    def __init__(self, reason: object, break_advice: str = "") -> None:
+        super().__init__(f"{reason}{break_advice}")
+        # The message's end, which holds only if Dynamo broke the graph.
+        self.break_advice: str = getattr(reason, "break_advice", break_advice)
 
 
 class Axis(sympy.Symbol):
@@ -171,7 +176,18 @@ class Read:
     def at(self, values: Mapping[Axis, sympy.Expr]) -> "Read":
         """The same read, with axes replaced by expressions."""
         pairs = tuple(values.items())
-        return Read(self.node, tuple(substitute(index, pairs) for index in self.index))
+        return replace(self, index=tuple(substitute(index, pairs) for index in self.index))
+
+
+@dataclass(frozen=True)
+class Viewed(Read):
+    """`node.view(viewed_as)[index]`, where the graph has no such view. It is never followed."""
+
+    viewed_as: torch.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.viewed_as
 
 
 @memoised

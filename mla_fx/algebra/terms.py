@@ -17,7 +17,7 @@ from torch.fx import Node
 from mla_fx.algebra.constants import real_tensors
 from mla_fx.algebra.facts import arguments, is_tensor, operation, value_of
 from mla_fx.algebra.movement import RULES, Keep, follow, operand
-from mla_fx.algebra.reads import Axis, Group, Read, Space, axes_of, substitute
+from mla_fx.algebra.reads import Axis, Group, Read, Space, Viewed, axes_of, substitute
 from mla_fx.torch_internals.names import OpOverload, unset_fake_temporarily
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -118,6 +118,8 @@ def lift(space: Space, read: Read, depth: int = 12, keep: Keep = ()) -> Term:
     def visit(read: Read, depth: int) -> Term:
         read = follow(space, read, keep)
         node = read.node
+        if isinstance(read, Viewed):
+            return read
         if (leaf := _generated(space, read)) is not None:
             return leaf
         if depth == 0 or not is_pointwise(node):

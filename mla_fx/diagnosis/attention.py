@@ -10,7 +10,7 @@ from torch.fx import Node
 from mla_fx.algebra.facts import Facts, is_tensor, operation
 from mla_fx.algebra.products import MATMULS
 from mla_fx.algebra.reads import Refusal
-from mla_fx.diagnosis.upstream import WRITES, Origins, before, nearest, origins, shape
+from mla_fx.diagnosis.upstream import GATHERS, WRITES, Origins, before, nearest, origins, shape
 from mla_fx.patterns.attention.sites import EXPONENTIALS, FUSED_ATTENTION, is_product, weighs
 from mla_fx.patterns.refusals import Declined, NoLatent, Training, Unrelated
 
@@ -28,6 +28,7 @@ class Kind(enum.Enum):
     SELF = enum.auto()  # the queries are projected from the same tensor
     CROSS = enum.auto()  # projected from a tensor that is no narrower than they are
     PARTS = enum.auto()  # they are different parts of one tensor
+    TWO_CACHES = enum.auto()  # the values are columns of another tensor as wide as the keys
     SEPARATE = enum.auto()
 
 
@@ -41,11 +42,15 @@ _CACHED = (
 )
 _UNABSORBED = (
     "keys and values are different tensors, made from one latent by a projection that could not be "
-    "absorbed: each must be one linear map of the latent, with at most a scale and a bias; merge "
-    "adapters such as LoRA into the weight, and apply norms and rotations before the projection"
+    "absorbed: each must be made of products, scales, sums and biases alone; apply norms and "
+    "rotations before the projection, and turn an adapter's dropout off with model.eval()"
 )
 _CHANGED = (
     "keys and values are different tensors: both come from one, but one is changed on the way"
+)
+_TWO_CACHES = (
+    "keys and values are read from two caches, though the values are columns of one that is as "
+    "wide as the keys; the kernel reads both from one cache, so take the values from the keys' own"
 )
 _OPAQUE = (
     "flex_attention is opaque to the pass; write latent attention with "
@@ -82,7 +87,7 @@ def diagnose(facts: Facts, site: Node, refusal: Refusal) -> Refusal | None:
 
 
 def _quietly(refusal: Refusal) -> Refusal | None:
-    return None if isinstance(refusal, Training) else Unrelated(str(refusal))
+    return None if isinstance(refusal, Training) else Unrelated(refusal)
 
 
 def _told(kind: Kind, refusal: Refusal) -> Refusal | None:
@@ -90,6 +95,8 @@ def _told(kind: Kind, refusal: Refusal) -> Refusal | None:
         return refusal
     if kind is Kind.CACHED:
         return Refusal(_CACHED)
+    if kind is Kind.TWO_CACHES:
+        return Unrelated(_TWO_CACHES)
     is_two_tensors = isinstance(refusal, NoLatent) and not refusal.is_one_tensor
     if kind is Kind.PROJECTED:
         is_unread = isinstance(refusal, NoLatent) and not refusal.is_projected
@@ -97,7 +104,7 @@ def _told(kind: Kind, refusal: Refusal) -> Refusal | None:
     if kind is Kind.LATENT:
         return Unrelated(_CHANGED) if is_two_tensors else refusal
     if kind is Kind.PARTS and not (is_two_tensors or isinstance(refusal, Training)):
-        return Unrelated(str(refusal))
+        return Unrelated(refusal)
     return Unrelated(_ORDINARY)
 
 
@@ -148,7 +155,8 @@ def _has_heads_or_tokens(site: Node, exponential: Node) -> bool:
 def _is_router(facts: Facts, keys: Node, values: Node | None) -> bool:
     """Its keys are a whole weight matrix, which has nothing to do with the values."""
     found = origins(facts, [keys])
-    if found.cut or any(n.op == "call_function" or len(shape(n)) > 2 for n in found.makers):
+    is_part = found.cut or any(operation(node) in GATHERS for node in found.whole)
+    if is_part or any(n.op == "call_function" or len(shape(n)) > 2 for n in found.makers):
         return False
     direct = origins(facts, [values] if values else [])
     return not (found.overlaps(direct) or found.overlaps(before(facts, direct)))
@@ -173,7 +181,11 @@ def _kind(facts: Facts, pairs: list[Pair], values: Node) -> Kind:
                 return Kind.CROSS
             return Kind.CACHED if _is_stored(direct) else Kind.PROJECTED
     is_shared = any(side.nodes & direct.nodes for pair in sides for side in pair)
-    return Kind.PARTS if is_shared else Kind.SEPARATE
+    if is_shared:
+        return Kind.PARTS
+    width = shape(pairs[0][0])[-1]
+    is_as_wide = any(n.op == "placeholder" and shape(n)[-1:] == [width] for n in direct.cut)
+    return Kind.TWO_CACHES if is_as_wide and width not in shape(values) else Kind.SEPARATE
 
 
 def _projections(found: Origins) -> list[Node]:

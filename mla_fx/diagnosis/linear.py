@@ -1,12 +1,13 @@
-"""Tells a refused MXFP4 product from one with another packed format, such as int4 or NVFP4."""
+"""Tells a refused product that we fuse from others, such as one with int4 or NVFP4 weights."""
 
 import torch
 from torch.fx import Node
 
 from mla_fx.algebra.facts import Facts, operation, value_of
-from mla_fx.algebra.products import MATMULS
 from mla_fx.algebra.reads import Refusal
 from mla_fx.diagnosis.upstream import nearest, shape
+from mla_fx.patterns.experts.match import match as routed_match
+from mla_fx.patterns.linear_sites import combines
 from mla_fx.patterns.refusals import Declined, Training, Unrelated
 
 aten = torch.ops.aten
@@ -16,10 +17,21 @@ _MANTISSA_BITS = (7, 23)  # of bf16 and float32
 
 
 def diagnose(facts: Facts, site: Node, refusal: Refusal) -> Refusal | None:
-    unpacking = nearest(site.all_input_nodes, lambda node: operation(node) not in MATMULS)
+    unpacking = nearest(site.all_input_nodes, lambda node: not combines(node))
     if isinstance(refusal, Declined) or any(map(_decodes_e8m0, unpacking)):
         return refusal
     return None if isinstance(refusal, Training) else Unrelated(str(refusal))
+
+
+def diagnose_plain_experts(facts: Facts, site: Node, refusal: Refusal) -> Refusal | None:
+    """Many things are indexed and then multiplied, so nobody is warned."""
+    if isinstance(refusal, Training):
+        try:
+            if routed_match(facts, site) is None:
+                return None
+        except Refusal as other:
+            refusal = other
+    return refusal if isinstance(refusal, Declined) else Unrelated(str(refusal))
 
 
 def _decodes_e8m0(node: Node) -> bool:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _NEARBY = 200  # nodes: further than any dequantization, and not down all of a model's layers
 _PARTS = (operator.getitem, aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind)
-_GATHERS = (aten.index, aten._unsafe_index, aten.index_select, aten.embedding, aten.gather)
+GATHERS = (aten.index, aten._unsafe_index, aten.index_select, aten.embedding, aten.gather)
 WRITES = (aten.index_put, aten.slice_scatter, aten.select_scatter, aten.scatter, aten.index_copy)
 
 
@@ -78,7 +78,7 @@ def _sources(node: Node) -> list[Node]:
     kind, inputs = operation(node), _tensors(node)
     if kind is operator.getitem:
         return node.all_input_nodes[:1]
-    if kind in _GATHERS:
+    if kind in GATHERS:
         return inputs[:1] if value_of(inputs[0]).ndim > 1 else inputs[1:]
     if kind in WRITES:
         return [source for source in inputs if value_of(source).dtype == value_of(node).dtype]

@@ -14,15 +14,13 @@ PLANS_KEPT = 1024
 class Executor(Protocol):
     """A module that runs one operation.
 
-    A problem is a hashable description of a call that holds no tensor and no tensor's values.
-    Importing an executor must not import Triton or AITER, which may be absent.
+    A problem is a description of a call that holds no tensor and no tensor's values.
+    It may have `plan(problem, policy)`, whose result serves all calls of those layouts, on any
+    thread and stream. Else the problem is the plan. Importing it must not import Triton or AITER.
     """
 
     def supports(self, problem: Any, policy: Policy) -> str | None:
         """None if this executor can run the problem, else the cause and the remedy."""
-
-    def plan(self, problem: Any, policy: Policy) -> Any:
-        """Launch settings. They are cached, and shared between threads and streams."""
 
     def run(self, plan: Any, call: Any) -> Any:
         """The op's outputs, freshly allocated."""
@@ -43,7 +41,7 @@ def register(name: str, **by_operation: Executor) -> None:
         _registered[operation][name] = executor
 
 
-def choose(operation: str, problem: Hashable, policy: Policy) -> Choice:
+def choose(operation: str, problem: Any, policy: Policy) -> Choice:
     """The forced executor, or the first that supports the problem."""
     executors = _registered[operation]
     names = [name for name in EXECUTORS if name in executors]
@@ -61,13 +59,17 @@ def choose(operation: str, problem: Hashable, policy: Policy) -> Choice:
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
-def planned(operation: str, problem: Hashable, policy: Policy) -> tuple[Executor, Any]:
-    """The executor for a problem and its plan. Eviction is safe: a plan owns no device memory."""
+def planned(signature: Hashable) -> list[Any]:
+    """The place for the executor and plan of such calls. A plan owns no device memory."""
+    return []
+
+
+def make_plan(operation: str, problem: Any, policy: Policy) -> tuple[Executor, Any]:
     executor = choose(operation, problem, policy).executor
-    return executor, executor.plan(problem, policy)
+    return executor, executor.plan(problem, policy) if hasattr(executor, "plan") else problem
 
 
 def bucket(size: int) -> int:
-    """Round up to one of four sizes an octave, so that a growing cache needs few plans."""
+    """Round up to one of four sizes an octave, so that a growing cache needs few searches."""
     step = 1 << max(size.bit_length() - 3, 0)
     return -(-size // step) * step

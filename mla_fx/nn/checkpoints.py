@@ -1,17 +1,12 @@
 """Finds the MXFP4 weights in a checkpoint, as each producer names and shapes them."""
 
-import json
-import os
-import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mla_fx.formats import BLOCK, CODE_TYPES, SCALE_TYPES, as_bytes
-
-Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
 # What follows a layer's name in the keys of its codes and of its scales. Longer endings first.
 _ENDINGS = (
@@ -22,6 +17,15 @@ _ENDINGS = (
     ("_blocks", "_scales"),  # gpt-oss in transformers
     (".blocks", ".scales"),  # gpt-oss as first published
     (".codes", ".scales"),  # MXFP4Linear
+)
+# Unquantized modules use these names too, so they count only for bytes.
+_ENDINGS_OF_BYTES = (
+    (".weight", ".scale"),  # DeepSeek-V4
+    (".weight", ".weight_scale_inv"),  # as transformers renames that
+    ("_packed", "_scale"),  # the rest are for a stack of experts, which has no ".weight"
+    ("", "_scale"),
+    ("", "_scale_inv"),
+    ("", ".weight_scale"),
 )
 _OTHER_FORMATS = {
     ".weight_global_scale": "NVFP4",
@@ -37,6 +41,10 @@ class PackedWeight(NamedTuple):
     bias: Tensor | None
     keys: tuple[str, ...] = ()  # that it was read from
 
+    @property
+    def shape(self) -> list[int]:
+        return [*self.codes.shape[:-1], 2 * self.codes.shape[-1]]
+
     def copy_to(self, device: torch.device | str) -> "PackedWeight":
         codes, scales = (
             tensor.to(device, copy=True, memory_format=torch.contiguous_format)
@@ -45,57 +53,48 @@ class PackedWeight(NamedTuple):
         return PackedWeight(codes, scales, None if self.bias is None else self.bias.to(device))
 
 
-def read_tensors(source: Source, prefix: str = "") -> dict[str, Tensor]:
-    if isinstance(source, Mapping):
-        return {key: tensor for key, tensor in source.items() if key.startswith(prefix)}
-    try:
-        import safetensors
-    except ImportError as error:
-        raise ImportError("reading a checkpoint file needs `pip install safetensors`") from error
-
-    tensors: dict[str, Tensor] = {}
-    for path in _files(pathlib.Path(source)):
-        try:
-            with safetensors.safe_open(path, framework="pt") as file:
-                for key in filter(lambda key: key.startswith(prefix), file.keys()):
-                    if key in tensors:
-                        raise ValueError(f"{key} is in {path} and in another file; name one file")
-                    tensors[key] = file.get_tensor(key)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
-    return tensors
+class OtherFormat(ValueError):
+    """A layer is quantized, but not in MXFP4."""
 
 
-def _files(path: pathlib.Path) -> list[pathlib.Path]:
-    files = [path]
-    if (index := path / "model.safetensors.index.json").is_file():
-        files = sorted(
-            {path / name for name in json.loads(index.read_text())["weight_map"].values()}
-        )
-    elif path.is_dir():
-        files = sorted(path.glob("*.safetensors")) or [path / "model.safetensors"]
-    for file in files:
-        if not file.is_file():
-            raise FileNotFoundError(f"the checkpoint file {file} does not exist")
-    return files
-
-
-def packed_weights(tensors: Mapping[str, Tensor]) -> dict[str, PackedWeight]:
-    """By layer name. What looks packed but is not MXFP4 raises."""
+def packed_weights(
+    tensors: Mapping[str, Tensor], *, skip_other_formats: bool = False
+) -> dict[str, PackedWeight]:
+    """By layer name. What looks packed but is not whole MXFP4 raises."""
     found = {}
-    for key, tensor in tensors.items():
-        for ending, other in _OTHER_FORMATS.items():
-            if key.endswith(ending):
-                raise ValueError(f"{key} shows that this layer is {other}, not MXFP4")
-        for codes_ending, scales_ending in _ENDINGS:
-            if not key.endswith(codes_ending):
-                continue
-            name = key.removesuffix(codes_ending)
-            is_packed = tensor.dtype in CODE_TYPES or codes_ending == ".weight_packed"
-            if is_packed or name + scales_ending in tensors:
-                found[name] = _read(tensors, name, key, name + scales_ending)
-            break
+    for key in tensors:
+        if named := _name_and_scales(tensors, key):
+            try:
+                found[named[0]] = _read(tensors, named[0], key, named[1])
+            except OtherFormat:
+                if not skip_other_formats:
+                    raise
     return found
+
+
+def other_tensors(
+    tensors: Mapping[str, Tensor], packed: Mapping[str, PackedWeight]
+) -> dict[str, Tensor]:
+    used = {key for weight in packed.values() for key in weight.keys}
+    return {key: tensor for key, tensor in tensors.items() if key not in used}
+
+
+def _name_and_scales(tensors: Mapping[str, Tensor], key: str) -> tuple[str, str] | None:
+    """If `key` holds codes, their layer's name and the key where their scales belong."""
+    is_bytes = tensors[key].dtype in CODE_TYPES
+
+    def pairs(endings: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        names = ((key.removesuffix(codes), end) for codes, end in endings if key.endswith(codes))
+        return [(name, name + end) for name, end in names]
+
+    usual = pairs(_ENDINGS)[:1]
+    for name, scales in usual + (pairs(_ENDINGS_OF_BYTES) if is_bytes else []):
+        if scales in tensors and ((name, scales) in usual or tensors[scales].dtype in SCALE_TYPES):
+            return name, scales
+    if not usual or not (is_bytes or key.endswith(".weight_packed")):
+        return None
+    present = [pair for pair in pairs(_ENDINGS_OF_BYTES) if pair[1] in tensors]
+    return (present or usual)[0]
 
 
 def find_packed_weight(tensors: Mapping[str, Tensor], name: str) -> PackedWeight:
@@ -111,7 +110,7 @@ def find_packed_weight(tensors: Mapping[str, Tensor], name: str) -> PackedWeight
 
 
 def _belongs(key: str, name: str) -> bool:
-    endings = *(ending for pair in _ENDINGS for ending in pair), *_OTHER_FORMATS
+    endings = *(end for pair in _ENDINGS + _ENDINGS_OF_BYTES for end in pair), *_OTHER_FORMATS
     return key.startswith(name) and key.removeprefix(name) in endings
 
 
@@ -123,14 +122,17 @@ def _bias_key(tensors: Mapping[str, Tensor], name: str) -> str | None:
 def _read(
     tensors: Mapping[str, Tensor], name: str, codes_key: str, scales_key: str
 ) -> PackedWeight:
+    for ending, other in _OTHER_FORMATS.items():
+        if name + ending in tensors:
+            raise OtherFormat(f"{name}{ending} shows that this layer is {other}, not MXFP4")
     if scales_key not in tensors:
         raise ValueError(f"{codes_key} is packed, but its scales {scales_key} are missing")
     codes, scales = tensors[codes_key], tensors[scales_key]
     if codes.dtype not in CODE_TYPES:
-        raise ValueError(f"{codes_key} is {codes.dtype}, but MXFP4 codes are bytes")
+        raise OtherFormat(f"{codes_key} is {codes.dtype}, but MXFP4 codes are bytes")
     if scales.dtype not in SCALE_TYPES:
         guess = ", as in NVFP4" if scales.dtype == torch.float8_e4m3fn else ""
-        raise ValueError(f"{scales_key} is {scales.dtype}{guess}, but MXFP4 scales are E8M0 bytes")
+        raise OtherFormat(f"{scales_key} is {scales.dtype}{guess}, but MXFP4 scales are E8M0 bytes")
 
     shapes = f"{codes_key} has shape {list(codes.shape)} and {scales_key} {list(scales.shape)}"
     codes, scales = as_bytes(codes), as_bytes(scales)

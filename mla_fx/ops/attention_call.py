@@ -1,13 +1,14 @@
 """The one attention that every executor computes."""
 
+import operator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mla_fx.formats import BLOCK, FLOAT_TYPES, FP8_TYPES, MXFP4, SCALE_TYPES, Format
+from mla_fx.ops.library import tensor_fields
 from mla_fx.torch_internals import as_the_graph_named_it
-
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
 class AttentionCall(NamedTuple):
@@ -31,9 +32,9 @@ class AttentionCall(NamedTuple):
     # [tokens, heads, C] and [tokens, heads, R]; R may be 0. bf16, fp16, float32 or FP8.
     q_latent: Tensor
     q_rope: Tensor
-    # [pages, page_size, C] and [.., R], any strides. Either both have one floating type (the
-    # queries', a 16-bit one under float32 queries, or FP8), or both are MXFP4 codes: uint8
-    # [.., C / 2] and [.., R / 2], low nibble first.
+    # [pages, page_size, C] and [.., R], any strides. Their elements have one type: the queries', a
+    # 16-bit one under float32 queries, FP8, or E2M1 as uint8, half as wide, low nibble first.
+    # Beside an FP8 latent, the rope part may have either of the first two.
     latent_cache: Tensor
     rope_cache: Tensor
     requests: int
@@ -57,9 +58,7 @@ class AttentionCall(NamedTuple):
     keep_scores: Tensor | None = None
     # float32 [tokens, heads]; either size may be 1. Any sign.
     row_scale: Tensor | None = None
-    # A cache's real value is the stored one times its scale. For floating caches: any floating
-    # type, [1, 1] for the tensor or [pages, page_size] for each token; each may be absent. For
-    # MXFP4: E8M0 bytes (uint8 or float8_e8m0fnu), [pages, page_size, C / 32] and [.., R / 32].
+    # As the formats' groups say: [1, 1], [pages, page_size], or [pages, page_size, blocks].
     latent_scale: Tensor | None = None
     rope_scale: Tensor | None = None
     # MXFP4 only: the 16 values of the codes, where the graph reads them from a tensor. They are
@@ -73,7 +72,7 @@ class AttentionCall(NamedTuple):
     # A row that sees no key is NaN, as after a plain softmax, instead of zero.
     nan_if_empty: bool = False
     # Page numbers act as in `pool[table]`: negative ones count from the end, and one out of range
-    # is an error.
+    # is an error. Without kv_indices, so is a pick beyond its request's pages.
     torch_indexing: bool = False
     # bf16, fp16 or float32. None: the queries' type, or bf16 for FP8 queries.
     out_dtype: torch.dtype | None = None
@@ -84,13 +83,48 @@ class AttentionCall(NamedTuple):
     executor: str = "auto"
     precision: str = "full"
     autotune: bool = False
+    # Each is a `Format`'s name. Programs of format version 1 have none: see `format_of`.
+    latent_format: str = ""
+    rope_format: str = ""
+    # [tokens, picks]: a token attends only to these keys of its request, to a repeated one twice.
+    # A pick that is no visible key, such as -1, is padding. `bias` and `keep_scores` are then
+    # [tokens or 1, 1, heads or 1, picks].
+    indices: Tensor | None = None
+    # The second output is then [tokens, heads, 2]: the LSE, and the largest logit.
+    return_max_logit: bool = False
 
 
-def tensors_of(call: AttentionCall) -> tuple[Tensor | None, ...]:
-    """All that a kernel may read, from `q_latent` to `code_table`."""
-    return call[:4] + call[5:18]
+READ_BY_KERNELS = [name for name in tensor_fields(AttentionCall) if name != "visible"]
+_UNSCALED = {dtype: Format.of(dtype) for dtype in (*FLOAT_TYPES, *FP8_TYPES)}
+tensors_of = operator.attrgetter(*READ_BY_KERNELS)
+
+
+def format_of(pool: Tensor, scale: Tensor | None) -> Format:
+    """For a caller that gives only tensors."""
+    if scale is None and pool.dtype in _UNSCALED:
+        return _UNSCALED[pool.dtype]
+    if not pool.dtype.is_floating_point or pool.dtype == MXFP4.dtype:
+        return MXFP4
+    if scale is None:
+        return Format.of(pool.dtype)
+    if scale.dim() == 3:
+        kind = "e8m0" if scale.dtype in SCALE_TYPES else "float"
+        return Format.of(pool.dtype, kind, int(pool.shape[2] // max(scale.shape[2], 1)) or BLOCK)
+    return Format.of(pool.dtype, "float", "tensor" if scale.numel() == 1 else "token")
+
+
+def cache_formats(call: AttentionCall) -> tuple[Format, Format]:
+    if call.latent_format:
+        return Format.named(call.latent_format), Format.named(call.rope_format)
+    latent = format_of(call.latent_cache, call.latent_scale)
+    return latent, format_of(call.rope_cache, call.rope_scale)
 
 
 def output_dtype(call: AttentionCall) -> torch.dtype:
-    usual = torch.bfloat16 if call.q_latent.dtype in FP8_DTYPES else call.q_latent.dtype
+    usual = torch.bfloat16 if call.q_latent.dtype in FP8_TYPES else call.q_latent.dtype
     return as_the_graph_named_it(call.out_dtype) or usual
+
+
+def lse_shape(call: AttentionCall) -> tuple[int, ...]:
+    rows = call.q_latent.shape[:2]
+    return (*rows, 2) if call.return_max_logit else rows if call.return_lse else (0,)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mla_fx.formats import BLOCK, FLOAT_TYPES, SCALE_TYPES
-from mla_fx.ops.attention_call import FP8_DTYPES
+from mla_fx.formats import BLOCK, FLOAT_TYPES, FP8_BLOCKS, FP8_TYPES, SCALE_TYPES
 from mla_fx.ops.library import define, implement
 
 MXFP4_TYPES = (torch.uint8, torch.float4_e2m1fn_x2)
@@ -26,9 +25,10 @@ def check_tensor(
     if given.dtype not in dtypes:
         choices = " or ".join(dict.fromkeys([str(dtype) for dtype in dtypes]))
         raise TypeError(f"mla_attention: {name} is {given.dtype}, not {choices}")
-    fits = given.dim() == len(shape)
-    for want, size in zip(shape, given.shape, strict=False):
-        fits = fits and (isinstance(want, str) or want == size)
+    sizes = given.shape
+    fits = len(sizes) == len(shape)
+    for dim, want in enumerate(shape):
+        fits = fits and (type(want) is str or want == sizes[dim])
     if not fits:
         wanted = ", ".join([str(size) for size in shape])
         raise bad_value(f"{name} has the shape {list(given.shape)}, not [{wanted}]")
@@ -39,8 +39,8 @@ def check_tensor(
 
 
 def check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tensor) -> None:
-    device = getattr(q_latent, "device", torch.device("cpu"))
-    check_tensor("q_latent", q_latent, ("tokens", "heads", "C"), FLOAT_TYPES + FP8_DTYPES, device)
+    device: Any = getattr(q_latent, "device", None)
+    check_tensor("q_latent", q_latent, ("tokens", "heads", "C"), FLOAT_TYPES + FP8_TYPES, device)
     tokens, heads, width = q_latent.shape
     check_tensor("q_rope", q_rope, (tokens, heads, "R"), (q_latent.dtype,), device)
     if width == 0:
@@ -53,11 +53,13 @@ def check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tenso
             f"needs multiples of {BLOCK}"
         )
     stored = 2 if mxfp4 else 1
-    types = unquantized + FP8_DTYPES + MXFP4_TYPES
+    types = unquantized + FP8_TYPES + MXFP4_TYPES
     check_tensor("latent_cache", latent, ("pages", "page_size", width // stored), types, device)
-    shape = latent.shape[0], latent.shape[1], q_rope.shape[2] // stored
-    check_tensor("rope_cache", rope, shape, (latent.dtype,), device)
-    if latent.shape[1] == 0:
+    pages, page_size, _ = latent.shape
+    shape = pages, page_size, q_rope.shape[2] // stored
+    beside = unquantized if latent.dtype in FP8_TYPES else ()
+    check_tensor("rope_cache", rope, shape, (latent.dtype, *beside), device)
+    if page_size == 0:
         raise bad_value("latent_cache has a page size of 0")
 
 
@@ -78,17 +80,33 @@ def check_indices(
         check_tensor("kv_lens", kv_lens, (qo_indptr.shape[0] - 1,), INDEX_TYPES, device)
 
 
+def check_picks(indices: Tensor | None, q_latent: Tensor) -> None:
+    if indices is not None:
+        check_tensor("indices", indices, (q_latent.shape[0], "picks"), INDEX_TYPES, q_latent.device)
+
+
 def cache_scales(kv_scale: object, latent: Tensor, rope: Tensor) -> tuple:
     """The latent and the rope part's scale, as the op takes them."""
+    if kv_scale is None and latent.dtype not in MXFP4_TYPES:
+        return None, None
     if isinstance(kv_scale, (tuple, list)):
         if len(kv_scale) != 2:
             raise bad_value(f"kv_scale has {len(kv_scale)} items, not 2: latent and rope")
-        latent_scale = _scale("kv_scale[0]", kv_scale[0], latent, latent.shape[2])
-        return latent_scale, _scale("kv_scale[1]", kv_scale[1], rope, rope.shape[2])
-    scale = _scale("kv_scale", kv_scale, latent, latent.shape[2] + rope.shape[2])
-    if scale is None or latent.dtype not in MXFP4_TYPES:
+        first = _scale("kv_scale[0]", kv_scale[0], latent, latent.shape[2])
+        second = _scale("kv_scale[1]", kv_scale[1], rope, rope.shape[2])
+        if first is not None and second is not None and first.dim() != second.dim():
+            raise bad_value("kv_scale has blocks for one part; give the other blocks too, or None")
+        return first, second
+    # An unquantized rope part beside a quantized latent has no scale.
+    rope_width = rope.shape[2] if rope.dtype == latent.dtype else 0
+    scale = _scale("kv_scale", kv_scale, latent, latent.shape[2] + rope_width)
+    if rope.dtype != latent.dtype:
+        return scale, None
+    if scale is None or scale.dim() != 3:
         return scale, scale
-    blocks = 2 * latent.shape[2] // BLOCK
+    blocks, rest = divmod(scale.shape[2] * latent.shape[2], latent.shape[2] + rope_width)
+    if rest:
+        raise bad_value("a block of kv_scale lies across latent and rope; give a pair of scales")
     return scale[..., :blocks], scale[..., blocks:]
 
 
@@ -100,6 +118,16 @@ def _scale(name: str, scale: object, pool: Tensor, stored_width: int) -> Tensor 
         shape = pages, page_size, 2 * stored_width // BLOCK
         check_tensor(name, scale, shape, SCALE_TYPES, pool.device)
         return scale
+    if pool.dtype in FP8_TYPES and isinstance(scale, Tensor) and _has_blocks(scale):
+        check_tensor(
+            name, scale, (pages, page_size, "blocks"), FLOAT_TYPES + SCALE_TYPES, pool.device
+        )
+        if stored_width not in [scale.shape[2] * block for block in FP8_BLOCKS]:
+            raise bad_value(
+                f"{name} has {scale.shape[2]} blocks for {stored_width} columns, and a block has "
+                "32, 64 or 128"
+            )
+        return scale
     if scale is None:
         return None
     if isinstance(scale, (int, float)):
@@ -110,6 +138,11 @@ def _scale(name: str, scale: object, pool: Tensor, stored_width: int) -> Tensor 
     sizes = (1, 1) if scale.numel() == 1 else (pages, page_size)
     check_tensor(name, scale, sizes, (*FLOAT_TYPES, torch.float64), pool.device)
     return scale
+
+
+def _has_blocks(scale: Tensor) -> bool:
+    """A tensor of one element is the whole cache's, whatever its shape."""
+    return scale.dim() == 3 and (scale.numel() != 1 or scale.dtype in SCALE_TYPES)
 
 
 def _first(wrong: Tensor) -> int | None:

@@ -22,14 +22,20 @@ _SCHEMA_TYPES: dict[Any, str] = {
     torch.dtype | None: "ScalarType?",
     int: "SymInt",
     float: "float",
+    float | None: "float?",
     bool: "bool",
     str: "str",
+    str | None: "str?",
 }
 
 
 def no_gradient(given: dict[str, Any], name: str, gradient: Tensor, *others: Tensor) -> Tensor:
     """Raises only if the backward runs: `torch.compile` also traces one that never will."""
     return _refuse_gradient(gradient, given[name], name)
+
+
+def tensor_fields(call: Any) -> list[str]:
+    return [name for name, kind in call.__annotations__.items() if kind in (Tensor, Tensor | None)]
 
 
 def schema_of(name: str, call: Any, returns: Any) -> str:
@@ -42,11 +48,15 @@ def schema_of(name: str, call: Any, returns: Any) -> str:
 
 
 def define(
-    name: str, call: Any, fake: Callable[[Any], Any], backward: autograd.Backward = no_gradient
+    name: str,
+    call: Any,
+    fake: Callable[[Any], Any],
+    backward: autograd.Backward = no_gradient,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> Any:
     """Returns the op. `fake` takes a call while tracing, and is annotated with the op's results."""
     schema = schema_of(name, call, typing.get_type_hints(fake)["return"])
-    _library.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
+    _library.define(schema, tags=(torch.Tag.needs_fixed_stride_order, *tags))
     torch.library.register_fake(f"mla_fx::{name}", lambda *args: fake(call(*args)), lib=_library)
     op = getattr(torch.ops.mla_fx, name).default
     _backwards[op] = backward

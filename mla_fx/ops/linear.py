@@ -11,7 +11,7 @@ from mla_fx.ops.policy import check_policy
 
 
 def _fake(call: LinearCall) -> Tensor:
-    check(*call[:6])
+    check(call)
     return call.x.new_empty(*call.x.shape[:-1], call.codes.shape[-2], dtype=call.out_dtype)
 
 

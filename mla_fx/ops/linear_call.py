@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mla_fx.formats import BLOCK, CODE_TYPES, FLOAT_TYPES, SCALE_TYPES, TABLE_SHAPES
+from mla_fx.torch_internals import as_the_graph_named_it
 
 
 class LinearCall(NamedTuple):
@@ -40,22 +41,10 @@ class LinearCall(NamedTuple):
     autotune: bool = False
 
 
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
-def check(
-    x: Layout | Tensor,
-    codes: Layout | Tensor,
-    scales: Layout | Tensor,
-    bias: Layout | Tensor | None,
-    code_table: Layout | Tensor | None,
-    out_dtype: torch.dtype | None,
-) -> None:
+def check(call: LinearCall) -> None:
     """Raises an error that names the argument at fault."""
+    x, codes, scales, bias, code_table = call[:5]
+    out_dtype = as_the_graph_named_it(call.out_dtype)
     for name, given, types in (
         ("x", x, FLOAT_TYPES),
         ("codes", codes, CODE_TYPES),
@@ -73,7 +62,7 @@ def check(
     if out_dtype not in (None, x.dtype, torch.float32):
         raise TypeError(f"mxfp4_linear: out_dtype is {out_dtype}, but must be x's type or float32")
 
-    def require(holds: bool, name: str, given: Layout | Tensor, wanted: str) -> None:
+    def require(holds: bool, name: str, given: Tensor, wanted: str) -> None:
         if not holds:
             raise ValueError(f"mxfp4_linear: {name} has shape {list(given.shape)}, but {wanted}")
 

@@ -15,7 +15,11 @@ class Policy(NamedTuple):
 
 
 def policy_of(call: Any) -> Policy:
-    return Policy(call.executor, call.precision, call.autotune)
+    return (
+        Policy(call.executor, call.precision, call.autotune)
+        if "executor" in call._fields
+        else Policy()
+    )
 
 
 def with_policy(call: Call, *policy: Any) -> Call:

@@ -14,7 +14,7 @@ class QuantizeCall(NamedTuple):
     scale_rule: str = "floor"
 
 
-def check(call: QuantizeCall) -> None:
+def checked_device(call: QuantizeCall) -> torch.device:
     weight, scale_rule = call
     if weight.dtype not in formats.FLOAT_TYPES:
         raise TypeError(f"quantize_mxfp4: weight is {weight.dtype}, not bf16, fp16 or float32")
@@ -25,10 +25,11 @@ def check(call: QuantizeCall) -> None:
         )
     if scale_rule not in formats.SCALE_RULES:
         raise ValueError(f"quantize_mxfp4: scale_rule is {scale_rule!r}, not 'floor' or 'even'")
+    return weight.device
 
 
 def _fake(call: QuantizeCall) -> tuple[Tensor, Tensor]:
-    check(call)
+    checked_device(call)
     *rows, depth = call.weight.shape
     codes = call.weight.new_empty(*rows, depth // 2, dtype=torch.uint8)
     return codes, codes.new_empty(*rows, depth // formats.BLOCK)

@@ -7,7 +7,6 @@ pairs of bytes and compared with the format. So the spelling does not matter.
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import sympy
@@ -49,22 +48,19 @@ class Digits(NamedTuple):
 
 
 def dequantization(
-    space: Space, read: Read, k: sympy.Expr, table_shapes: Sequence[tuple[int, ...]] = ((16,),)
+    space: Space, read: Read, k: sympy.Expr, tracer: Tracer | None = None
 ) -> Dequantized:
     """The packed tensors behind `read`, in which the index `k` runs from 0 along the blocks.
 
     Call it within `space.solve`, since it splits the axes of `k`. It raises `Refusal`.
     """
     _settle_sizes(space, read.node, extent_of(axes_of(k)))
-    return unpacked_from(space, read, split_into_blocks(space, k), table_shapes)
+    return unpacked_from(tracer or Tracer(space, ((16,),)), read, split_into_blocks(space, k))
 
 
-def unpacked_from(
-    space: Space, read: Read, digits: Digits, table_shapes: Sequence[tuple[int, ...]] = ()
-) -> Dequantized:
-    block, byte, nibble = digits
+def unpacked_from(tracer: Tracer, read: Read, digits: Digits) -> Dequantized:
+    space, (block, byte, nibble) = tracer.space, digits
     halves = [read.at({nibble[0]: sympy.Integer(half)}) for half in (0, 1)]
-    tracer = Tracer(space, table_shapes)
     values = list(tracer.upstream(*halves))
     shared = set(tracer.upstream(halves[0])) & set(tracer.upstream(halves[1]))
     tables = [value for value in values if isinstance(value, Table) and not tracer.step(value)]

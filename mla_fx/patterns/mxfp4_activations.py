@@ -28,7 +28,7 @@ def is_rounded_to_mxfp4(space: Space, read: Read, k: sympy.Expr) -> bool:
         return False
     digits = split_into_blocks(space, k)
     try:
-        unpacked_from(space, read, digits)
+        unpacked_from(Tracer(space), read, digits)
     except Refusal:  # not packed
         return _rounds_in_place(space, read, digits.block, digits.byte + digits.nibble)
     return True

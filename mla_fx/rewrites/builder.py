@@ -30,6 +30,7 @@ from mla_fx.algebra.reads import (
     Group,
     Read,
     Refusal,
+    Viewed,
     affine,
     axes_of,
     divide,
@@ -159,7 +160,7 @@ class Builder:
         def of_tensors(*tensors: torch.Tensor) -> torch.Tensor:
             return function(*torch.fx.map_arg(args, lambda node: tensors[nodes.index(node)]))
 
-        with self._example.fake_mode:
+        with self._example.fake_mode, enable_python_dispatcher():
             traced = make_fx(of_tensors, torch_internals.decompositions())(*map(value_of, nodes))
         copies = dict(zip(traced.graph.find_nodes(op="placeholder"), nodes, strict=True))
         for node in traced.graph.nodes:
@@ -239,6 +240,8 @@ class Builder:
         A group that the read does not depend on gets size 1, or its extent with `expand`.
         """
         node = read.node
+        if isinstance(read, Viewed):
+            node = self.call(aten.view.dtype, node, read.dtype)
         present: list[Axis] = []
         for dim in reversed(range(len(read.index))):
             node = self._spread(node, dim, read.index[dim])

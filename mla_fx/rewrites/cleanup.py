@@ -32,10 +32,10 @@ class Cleanup:
         effects = [
             n for n in self._graph.nodes if operation(n) not in _SIZE_CHECKS and has_effect(n)
         ]
-        return set(reach(effects, lambda node: node.all_input_nodes, lambda node: True))
+        return set(reach(effects, lambda node: node.all_input_nodes))
 
     def _drop_checks_of(self, items: set[Node]) -> None:
         """Dynamo checks each size that `.item()` gave. The checks alone would keep the reads."""
-        for node in list(reach(items, lambda node: node.users, lambda node: True)):
+        for node in list(reach(items, lambda node: node.users)):
             if operation(node) in _SIZE_CHECKS:
                 self._graph.erase_node(node)

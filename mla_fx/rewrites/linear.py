@@ -1,10 +1,14 @@
-"""A matched MXFP4 linear becomes one `mla_fx::linear`."""
+"""A matched MXFP4 linear becomes one `mla_fx::linear`, unless it is routed."""
+
+import dataclasses
 
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.facts import Facts
 from mla_fx.algebra.products import Factor
-from mla_fx.algebra.reads import Group, Read, axes_of, extent_of, position_in
+from mla_fx.algebra.reads import Group, Read, Refusal, extent_of, position_in
+from mla_fx.diagnosis.linear import diagnose
 from mla_fx.formats import FLOAT_TYPES
 from mla_fx.lowering.linear_problem import LinearProblem, describe
 from mla_fx.lowering.triton.linear import why_no_gain
@@ -12,26 +16,44 @@ from mla_fx.ops.linear import linear
 from mla_fx.ops.linear_call import LinearCall
 from mla_fx.ops.policy import Policy
 from mla_fx.patterns import linear as pattern
+from mla_fx.patterns.experts.match import RoutedMatch
+from mla_fx.patterns.experts.match import match as routed_match
 from mla_fx.patterns.linear import LinearMatch
+from mla_fx.patterns.linear_sites import find_sites
 from mla_fx.patterns.refusals import Declined
+from mla_fx.rewrites import experts
 from mla_fx.rewrites.builder import Builder
+from mla_fx.rewrites.products import arrange, as_result, read_of, scale_and_add
 from mla_fx.rewrites.rule import Outcome, Rule, at_this_call, choose_for_a_graph
 
 aten = torch.ops.aten
 
 
-def rewrite(builder: Builder, match: LinearMatch, policy: Policy) -> Outcome:
+def _match(facts: Facts, site: Node) -> LinearMatch | RoutedMatch | None:
+    """Picks that the routed op cannot take are made among the packed bytes, before a linear."""
+    try:
+        routed = site in find_sites(facts).routed and routed_match(facts, site, is_packed=True)
+    except Refusal as refusal:
+        if (plain := pattern.match(facts, site)) is None:
+            raise
+        return dataclasses.replace(plain, why_not_routed=str(refusal))
+    return routed or pattern.match(facts, site)
+
+
+def rewrite(builder: Builder, match: LinearMatch | RoutedMatch, policy: Policy) -> Outcome:
+    if isinstance(match, RoutedMatch):
+        return experts.rewrite(builder, match, policy)
     for guard in match.guards:
         builder.facts.guard(guard)
     batch = [match.batch] if match.batch else []
     weight, result, bias = match.weight, match.result, _bias(match)
     complete = match.factor == Factor() and match.addend is bias
-    x = _arrange(builder, match.x, [*batch, match.rows, match.depth])
+    x = arrange(builder, match.x, [*batch, match.rows, match.depth])
     call = (  # in the order of LinearCall
         builder.cast(x, match.dtype),
         _packed(builder, match, weight.codes, weight.code_axes),
         _packed(builder, match, weight.scales, weight.scale_axes),
-        bias and _arrange(builder, bias, [*batch, match.columns]),
+        bias and arrange(builder, bias, [*batch, match.columns]),
         weight.code_table,
         None if complete and result.dtype == match.dtype else torch.float32,
         match.quantized_activations,
@@ -42,20 +64,9 @@ def rewrite(builder: Builder, match: LinearMatch, policy: Policy) -> Outcome:
         raise Declined(f"fusing would gain nothing: {cause}")
     out, layout = builder.call(linear, *call, *policy), [*batch, match.rows, match.columns]
     if not complete:
-        out = _scale_and_add(builder, out, match, layout)
-
-    everything = Read(out, tuple(position_in(group) for group in layout))
-    new = _arrange(builder, everything, [axes_of(index) for index in result.index])
-    replacements = {result.node: builder.like(new, result.node)}
-    return Outcome(replacements, choice, _details(match), _notes(problem))
-
-
-def _arrange(builder: Builder, read: Read, layout: list[Group]) -> Node:
-    """Most operands already lie as they should, and need not be split into blocks and joined."""
-    whole = builder.shape(read.node) == [extent_of(group) for group in layout]
-    if whole and read.index == tuple(position_in(group) for group in layout):
-        return read.node
-    return builder.arrange(read, layout, expand=True)
+        out = scale_and_add(builder, out, match, layout)
+    replacements = {result.node: as_result(builder, read_of(out, layout), result)}
+    return Outcome(replacements, choice, _details(match), _notes(match, problem))
 
 
 def _bias(match: LinearMatch) -> Read | None:
@@ -70,25 +81,13 @@ def _packed(builder: Builder, match: LinearMatch, read: Read, along_k: Group) ->
     if match.gather is not None:
         indices, among = match.gather.indices, match.gather.axes
         others = tuple(axis for axis in read.axes if axis not in among)
-        everything = _arrange(builder, read, [among, others])
+        everything = arrange(builder, read, [among, others])
         chosen = builder.call(
             aten.index.Tensor, everything, [builder.arrange(indices, [indices.axes])]
         )
         read = Read(chosen, (position_in(indices.axes), position_in(others)))
     batch = [match.batch] if match.batch else []
-    return _arrange(builder, read, [*batch, match.columns, along_k])
-
-
-def _scale_and_add(builder: Builder, out: Node, match: LinearMatch, layout: list[Group]) -> Node:
-    if match.factor.constant != 1:
-        out = builder.call(aten.mul.Tensor, out, match.factor.constant)
-    for base, exponent in match.factor.powers:
-        factor = base if isinstance(base, Node) else builder.evaluate(base, layout)
-        out = builder.call(aten.mul.Tensor if exponent == 1 else aten.div.Tensor, out, factor)
-    if match.addend is None:
-        return out
-    addend = builder.arrange(match.addend, layout)
-    return builder.call(aten.add.Tensor, out, addend, alpha=match.beta)
+    return arrange(builder, read, [*batch, match.columns, along_k])
 
 
 def _details(match: LinearMatch) -> str:
@@ -104,10 +103,12 @@ def _details(match: LinearMatch) -> str:
     return ", ".join([f"M={m}, N={n}, K={k}", dtype, *(text for text, has in features if has)])
 
 
-def _notes(problem: LinearProblem) -> tuple[str, ...]:
+def _notes(match: LinearMatch, problem: LinearProblem) -> tuple[str, ...]:
+    if match.why_not_routed:
+        return (f"the picked experts are copied at each call: {match.why_not_routed}",)
     if problem.codes.strides[-1] == 1:
         return ()
     return ("the packed weight is copied at each call; store it as contiguous [N, K / 2] bytes",)
 
 
-LINEAR = Rule("mxfp4_linear", pattern.sites, pattern.match, rewrite)
+LINEAR = Rule("mxfp4_linear", lambda facts: find_sites(facts).packed, _match, rewrite, diagnose)

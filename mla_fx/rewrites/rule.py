@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
 from mla_fx.algebra.facts import SYMBOLIC, Facts, as_expr, value_of
+from mla_fx.algebra.reads import Refusal
 from mla_fx.lowering.registry import Choice, choose
 from mla_fx.ops.policy import Policy
 from mla_fx.patterns.refusals import Declined
@@ -39,7 +40,11 @@ class Rule(NamedTuple):
     sites: Callable[[Facts], Iterable[Node]]
     # A frozen match, None where there is nothing to report, or `Refusal` for a miss.
     match: Callable[[Facts, Node], Any]
-    rewrite: Callable[[Builder, Any, Policy], Outcome]
+    rewrite: Callable[[Builder, Any, Policy], Outcome | None]  # None: nothing to do or report
+    # What to report of a failed match, or None where the site is something else altogether.
+    diagnose: Callable[[Facts, Node, Refusal], Refusal | None] = lambda facts, site, refusal: (
+        refusal
+    )
 
 
 def choose_for_a_graph(operation: str, problem: Any, policy: Policy) -> Choice:

@@ -1,7 +1,7 @@
 """What each executor is asked to compute."""
 
 import functools
-import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mla_fx.lowering.aiter import allow_list, installation, settings
+from mla_fx.lowering.aiter.allow_list import Cell
 from mla_fx.ops.attention import attention
 from mla_fx.ops.linear import linear
 from mla_fx.ops.policy import Policy, with_policy
@@ -26,8 +27,12 @@ class Case(NamedTuple):
     precision: str = "full"
 
 
+def fp8_of(device: torch.device) -> torch.dtype:
+    return allow_list.FP8_OF.get(installation.architecture(device) or "", torch.float8_e4m3fn)
+
+
 def cases_for(executor: str, device: torch.device) -> list[Case]:
-    fp8 = allow_list.FP8_OF.get(installation.architecture(device) or "", torch.float8_e4m3fn)
+    fp8 = fp8_of(device)
     paged_fp8 = Attention(cache_dtype=fp8)
     cases = [
         Case("torch.compile, bf16 decode", _compiled),
@@ -49,23 +54,28 @@ def cases_for(executor: str, device: torch.device) -> list[Case]:
     ]
 
 
+def shape_of(cell: Cell, fp8: torch.dtype) -> Attention:
+    """An attention that reaches this cell of the allow-list."""
+    types = (fp8 if name == "fp8" else torch.bfloat16 for name in (cell.queries, cell.cache))
+    shape = Attention(cell.heads, cell.tokens or 9, *types, lse=cell.lse)  # type: ignore[arg-type, misc]
+    if cell.mode == "persistent" and cell.cache == "bf16":
+        return shape._replace(slots_each=settings.PERSISTENT_FROM_KEYS)
+    return shape
+
+
+def tolerance_of(cell: Cell) -> float:
+    return FP8_TOLERANCE if cell.queries == "fp8" else BF16_TOLERANCE
+
+
 def _aiter_cases(device: torch.device, fp8: torch.dtype) -> Iterator[Case]:
     """Every cell of the allow-list, and every row of the published settings."""
-    arch = installation.architecture(device)
-    for kernel in (kernel for kernel in allow_list.KERNELS if arch in kernel.archs):
-        q_dtype, cache_dtype = (
-            fp8 if name == "fp8" else torch.bfloat16 for name in (kernel.queries, kernel.cache)
+    arch = installation.architecture(device) or ""
+    for cell in allow_list.cells(arch):
+        yield Case(
+            str(cell), functools.partial(_attention, shape_of(cell, fp8)), tolerance_of(cell)
         )
-        shape = Attention(q_dtype=q_dtype, cache_dtype=cache_dtype)
-        if kernel.mode == "persistent" and kernel.cache == "bf16":
-            shape = shape._replace(slots_each=settings.PERSISTENT_FROM_KEYS)
-        tolerance = FP8_TOLERANCE if kernel.queries == "fp8" else BF16_TOLERANCE
-        for heads, tokens in itertools.product(kernel.heads, kernel.tokens or [9]):
-            name = f"{kernel.mode} {kernel.queries}/{kernel.cache}, {heads} heads x {tokens}"
-            cell = shape._replace(heads=heads, tokens=tokens)
-            # A kernel that writes a log-sum-exp is a binary of its own.
-            cells = [cell, cell._replace(lse=True)] if kernel.lse else [cell]
-            yield Case(name, functools.partial(_worst_attention, cells), tolerance)
+    yield Case("bf16 decode, NaN without keys", _nan_if_empty)
+    yield Case("sparse FP8 decode", functools.partial(_sparse, Attention(cache_dtype=fp8)))
     paged_fp8 = Attention(cache_dtype=fp8)
     for requests, keys in (4, 2048), (32, 64), (64, 64), (80, 64):
         shape = paged_fp8._replace(lengths=(keys - 3,) * requests, slots_each=keys)
@@ -88,8 +98,23 @@ def _attention(shape: Attention, policy: Policy, device: torch.device) -> float:
     return _worst([relative_error(*pair) for pair in zip(results, wanted, strict=False)])
 
 
-def _worst_attention(shapes: list[Attention], policy: Policy, device: torch.device) -> float:
-    return _worst([_attention(shape, policy, device) for shape in shapes])
+def _nan_if_empty(policy: Policy, device: torch.device) -> float:
+    """AITER itself must make that NaN, of a query that is."""
+    call, wanted, lse = reference.attention_problem(Attention(), device)
+    out, _ = attention(*with_policy(call._replace(nan_if_empty=True), *policy))
+    empty = lse.isinf().all(1)
+    return (
+        relative_error(out.cpu()[~empty], wanted[~empty])
+        if out.cpu()[empty].isnan().all()
+        else math.nan
+    )
+
+
+def _sparse(shape: Attention, policy: Policy, device: torch.device) -> float:
+    """Every key is picked, in any order and among padding."""
+    call, wanted, _ = reference.attention_problem(shape, device)
+    picks = torch.rand(len(wanted), 2048).argsort().to(device) - 100
+    return relative_error(attention(*with_policy(call._replace(indices=picks), *policy))[0], wanted)
 
 
 def _linear(

@@ -12,27 +12,33 @@ from mla_fx.kernels.common import trials
 from mla_fx.lowering.aiter import installation
 from mla_fx.lowering.device import gpu, why_no_triton
 from mla_fx.ops.policy import EXECUTORS
-from mla_fx.selfcheck.cases import cases_for
-from mla_fx.selfcheck.running import Result, check_aiter, run_case
+from mla_fx.selfcheck.running import Result, check_aiter, run_case, tasks_for
+from mla_fx.selfcheck.timing import METHOD
+
+_VERDICTS = {True: "ok", False: "FAILED", None: "time"}
 
 
-def check(device: torch.device) -> bool:
+def check(device: torch.device, timed: bool = False) -> bool:
     """Whether every usable executor gave right answers."""
     print(f"device    {_describe(device)}")
     print(f"versions  {', '.join(_versions())}")
     results = []
     for executor in EXECUTORS:
         print(flush=True)
-        for result in _aiter(device) if executor == "aiter" else _in_process(executor, device):
+        found = (
+            _aiter(device, timed) if executor == "aiter" else _in_process(executor, device, timed)
+        )
+        for result in found:
             first, *rest = result.details.splitlines()
-            print(f"  {'ok' if result.passed else 'FAILED':<7}{result.name:<42}{first}")
+            print(f"  {_VERDICTS[result.passed]:<7}{result.name:<46}{first}")
             print(*(" " * 9 + line + "\n" for line in rest), sep="", end="", flush=True)
-            results.append(result)
+            results.append(result.passed)
         for note in trials.notes() if executor == "triton" else ():
             print(textwrap.fill(note, 100, initial_indent="  note   ", subsequent_indent=" " * 9))
-    failed = sum(not result.passed for result in results)
-    print(f"\n{len(results) - failed} passed, {failed} failed")
-    return not failed
+    if timed and device.type == "cuda":
+        print("\n" + textwrap.fill(METHOD, 100))
+    print(f"\n{results.count(True)} passed, {results.count(False)} failed")
+    return False not in results
 
 
 def _describe(device: torch.device) -> str:
@@ -58,20 +64,20 @@ def _heading(executor: str, usable: bool, why: str) -> None:
     print(textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False), flush=True)
 
 
-def _in_process(executor: str, device: torch.device) -> Iterable[Result]:
+def _in_process(executor: str, device: torch.device, timed: bool) -> Iterable[Result]:
     if executor == "triton" and (reason := why_no_triton(device, forced=False)):
         _heading(executor, False, reason)
         return ()
     why = "It is plain PyTorch" if executor == "torch" else "Each kernel is compiled at first use"
     _heading(executor, True, why)
-    return (run_case(case, executor, device) for case in cases_for(executor, device))
+    return (run_case(case, executor, device) for case in tasks_for(executor, device, timed))
 
 
-def _aiter(device: torch.device) -> Iterator[Result]:
+def _aiter(device: torch.device, timed: bool) -> Iterator[Result]:
     if installation.architecture(device) is None:  # then AITER is not imported
         _heading("aiter", False, str(installation.aiter_for(device)))
         return
-    results = check_aiter(device)
+    results = check_aiter(device, timed)
     died, loading = next(results)
     if died:
         _heading("aiter", False, "Loading it kills the process")

@@ -2,8 +2,6 @@
 
 import collections
 import json
-import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,9 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from mla_fx.lowering.aiter import installation
+from mla_fx.errors import ExecutorError
+from mla_fx.lowering.aiter import installation, releases
 from mla_fx.ops.policy import Policy
 from mla_fx.selfcheck.cases import Case, cases_for
+from mla_fx.selfcheck.timing import Timing, time, timings_for
 
 MOST_DEATHS = 3  # each costs a fresh start of torch and AITER
 _MARK = "mla_fx-check: "  # AITER prints to the same stream
@@ -22,16 +22,24 @@ _LINES_SHOWN = 8
 
 class Result(NamedTuple):
     name: str
-    passed: bool
+    passed: bool | None  # None for a time, which is not judged
     details: str
 
 
-def run_case(case: Case, executor: str, device: torch.device) -> Result:
+def tasks_for(executor: str, device: torch.device, timed: bool) -> list[Case | Timing]:
+    return [*cases_for(executor, device), *(timings_for(executor) if timed else ())]
+
+
+def run_case(case: Case | Timing, executor: str, device: torch.device) -> Result:
     torch.manual_seed(0)
     try:
         with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
+            if isinstance(case, Timing):
+                return Result(case.name, None, time(case, executor, device))
             error = case.error(Policy(executor, case.precision), device)
     except Exception as failure:
+        if isinstance(case, Timing) and isinstance(failure, ExecutorError):
+            return Result(case.name, None, f"declined: {failure}")
         return Result(case.name, False, f"{type(failure).__name__}: {failure}")
     return Result(case.name, error < case.tolerance, f"error {error:.1e} of {case.tolerance:.1e}")
 
@@ -39,16 +47,10 @@ def run_case(case: Case, executor: str, device: torch.device) -> Result:
 class Child:
     """AITER aborts the process on a call that it dislikes, and so can importing it."""
 
-    def __init__(self, device: torch.device, first_case: int) -> None:
+    def __init__(self, device: torch.device, first_case: int, timed: bool) -> None:
         self.last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_SHOWN)
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(device), str(first_case)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
+        arguments = str(device), str(first_case), str(int(timed))
+        self.process = subprocess.Popen(**releases.child(__name__, *arguments))
 
     def next_result(self) -> Result | None:
         """None once the child has ended."""
@@ -62,21 +64,19 @@ class Child:
         return None
 
     def cause_of_death(self) -> str:
-        code = self.process.wait()
-        how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-        return "\n".join([f"the process ended with {how}", *self.last_lines])
+        return "\n".join([releases.how_it_ended(self.process.wait()), *self.last_lines])
 
     def close(self) -> None:
         with self.process:
             self.process.kill()
 
 
-def check_aiter(device: torch.device) -> Iterator[tuple[bool, Result]]:
+def check_aiter(device: torch.device, timed: bool) -> Iterator[tuple[bool, Result]]:
     """First whether AITER is usable, then each case. The flag says that the child died of it."""
-    names = [case.name for case in cases_for("aiter", device)]
+    names = [case.name for case in tasks_for("aiter", device, timed)]
     done = 0
     for attempt in range(MOST_DEATHS):
-        child = Child(device, done)
+        child = Child(device, done, timed)
         try:
             found = child.next_result()
             if found is None:
@@ -100,7 +100,7 @@ def check_aiter(device: torch.device) -> Iterator[tuple[bool, Result]]:
     yield False, Result(f"the other {len(names) - done} cases", False, skipped)
 
 
-def _be_the_child(device: torch.device, first_case: int) -> None:
+def _be_the_child(device: torch.device, first_case: int, timed: bool) -> None:
     def send(result: Result) -> None:
         print(_MARK + json.dumps(result), flush=True)
 
@@ -109,9 +109,10 @@ def _be_the_child(device: torch.device, first_case: int) -> None:
         send(Result("loading AITER", False, aiter))
         return
     send(Result("loading AITER", True, f"AITER {aiter.version}"))
-    for case in cases_for("aiter", device)[first_case:]:
+    for case in tasks_for("aiter", device, timed)[first_case:]:
         send(run_case(case, "aiter", device))
 
 
 if __name__ == "__main__":
-    _be_the_child(torch.device(sys.argv[1]), int(sys.argv[2]))
+    releases.is_being_checked = True
+    _be_the_child(torch.device(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "1")

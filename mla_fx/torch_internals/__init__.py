@@ -145,6 +145,10 @@ def keep_addresses(*tensors: torch.Tensor) -> None:
             torch._dynamo.mark_static_address(tensor)
 
 
+def count_of_writes(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def as_the_graph_named_it(out_dtype: torch.dtype | None) -> torch.dtype | None:
     """AOTInductor 2.11 hands a Python op the next type. Our graphs name only float32."""
     return torch.float32 if out_dtype is torch.float64 else out_dtype

@@ -1,10 +1,14 @@
 """Private names of PyTorch that the rest of the package uses as they are."""
 
+# ruff: noqa: F401
+
 import torch
 from torch import _assert_async as assert_async
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Several times faster than their public twins. A CPU build has neither.
 current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -13,13 +17,3 @@ current_raw_stream = getattr(
     "_cuda_getCurrentRawStream",
     lambda index: torch.cuda.current_stream(index).cuda_stream,
 )
-
-__all__ = [
-    "FakeTensorMode",
-    "OpOverload",
-    "assert_async",
-    "current_gpu",
-    "current_raw_stream",
-    "enable_python_dispatcher",
-    "unset_fake_temporarily",
-]

@@ -1,5 +1,6 @@
 """Calls at AITER's widths, and how its answers are judged."""
 
+import pytest
 import torch
 
 from mla_fx.ops.attention import attention
@@ -13,6 +14,8 @@ C, R, D = 512, 64, 576
 TOLERANCE = 2**-8
 # FP8 has three mantissa bits. On a GPU, a kernel with FP8 queries rounds its weights to FP8 too.
 FP8_TOLERANCE = 2**-4
+
+on_gfx950 = pytest.mark.parametrize("arch", ["gfx950"])  # for what is the same on gfx942
 
 
 def make_call(lengths, tokens=1, *, return_lse=False, scales=None, **keywords):
@@ -45,7 +48,7 @@ def check(amd, call, precision="full", want=None):
     out, lse = attention(*with_policy(to_device(call, amd.device), "aiter", precision))
     (arguments,) = amd.attentions[before:]
     kernel = kernel_of(arguments)
-    coarse = kernel[1] == "fp8" and (precision == "fast" or amd.device != "cpu")
+    coarse = kernel[1] == "fp8" and (precision == "fast" or amd.is_real)
     assert out.is_contiguous() and out.dtype == (call.out_dtype or torch.bfloat16)
     within = FP8_TOLERANCE if coarse else TOLERANCE
     # Token by token, or the large outputs of short requests would hide errors in long ones.

@@ -8,16 +8,18 @@ import pytest
 import torch
 
 from mla_fx.lowering.aiter import buffers, installation
+from mla_fx.lowering.device import gpu
 from mla_fx.lowering.registry import planned
 from tests.amd.stand_in import FP8, StandIn
 
 
 class Amd(NamedTuple):
-    """An AMD GPU with AITER, or the CPU with the stand-in, and the calls that reached it."""
+    """An AMD GPU with AITER, or any device with the stand-in, and the calls that reached it."""
 
     arch: str
     device: str
     log: list
+    is_real: bool
 
     @property
     def fp8(self):
@@ -71,7 +73,7 @@ def _installed(arch, modules):
 
 @pytest.fixture
 def install():
-    """`install(arch, modules)` makes the CPU an AMD GPU, and those modules its AITER."""
+    """`install(arch, modules)` makes any device an AMD GPU, and those modules its AITER."""
     with contextlib.ExitStack() as stack:
         yield lambda arch, modules: stack.enter_context(_installed(arch, modules))
 
@@ -82,18 +84,18 @@ def arch(request):
 
 
 @pytest.fixture
-def stand_in(arch, install):
-    stand_in = StandIn(arch)
+def stand_in(arch, install, device):
+    stand_in = StandIn(arch, gpu(torch.empty(0, device=device).device).multiprocessors)
     install(arch, stand_in.modules())
     return stand_in
 
 
 @pytest.fixture
-def amd(request, arch):
+def amd(request, arch, device):
     """The real AITER where it can run on a GPU of this architecture, else the stand-in."""
-    gpu = torch.device("cuda", 0)
-    real = torch.cuda.is_available() and installation.architecture(gpu) == arch
-    real = real and isinstance(installation.aiter_for(gpu), installation.Aiter)
+    first = torch.device("cuda", 0)
+    real = device == "cuda" and installation.architecture(first) == arch
+    real = real and isinstance(installation.aiter_for(first), installation.Aiter)
     if not real:
         installation.find.cache_clear()
         request.getfixturevalue("stand_in")
@@ -112,4 +114,4 @@ def amd(request, arch):
 
     watched = aiter._replace(**{name: logged(name) for name in installation.SIGNATURES})
     with mock.patch.object(installation, "find", lambda: watched):
-        yield Amd(arch, "cuda" if real else "cpu", log)
+        yield Amd(arch, device, log, real)

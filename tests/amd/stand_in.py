@@ -1,4 +1,4 @@
-"""A strict stand-in for AITER on the CPU. It shares no code and no table with the package.
+"""A strict stand-in for AITER in plain PyTorch. It shares no code and no table with the package.
 
 It has AITER v0.1.20's signatures and computes from the arguments that it gets. Where AITER would
 abort, fault or be silently wrong it raises `Abort`. What AITER leaves unwritten is NaN.
@@ -6,6 +6,7 @@ abort, fault or be silently wrong it raises `Abort`. What AITER leaves unwritten
 
 import importlib.machinery
 import math
+import re
 import sys
 import types
 
@@ -18,6 +19,9 @@ GEMM_KEYS = {
     *("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "NUM_KSPLIT", "num_warps"),
     *("num_stages", "waves_per_eu", "matrix_instr_nonkdim", "cache_modifier"),
 }
+
+
+READ_AHEAD = 1024  # indices past the last list must be rows of the cache too
 
 
 class Abort(BaseException):
@@ -34,7 +38,6 @@ def require_tensor(name, tensor, shape, *dtypes):
     require(tuple(tensor.shape) == tuple(shape), f"{name} has the wrong shape")
     require(tensor.dtype in dtypes, f"{name} has the wrong type {tensor.dtype}")
     require(tensor.is_contiguous(), f"{name} is not contiguous")
-    require(tensor.device.type == "cpu", f"{name} is on another device")
 
 
 def round_to_mxfp4(x):
@@ -48,9 +51,10 @@ def round_to_mxfp4(x):
 
 class StandIn:
     def __init__(self, arch, compute_units=8, version="0.1.20", cache_limit=2**32):
+        """`cache_limit` binds only the kernels with 32-bit offsets."""
         self.arch, self.compute_units, self.version = arch, compute_units, version
         self.cache_limit, self.fp8 = cache_limit, FP8[arch]
-        self.plans = []
+        self.plans, self.dropped = [], set()
 
     def modules(self):
         """What to put in `sys.modules`."""
@@ -71,6 +75,8 @@ class StandIn:
             },
             "aiter.ops.triton.gemm.basic.gemm_a16wfp4": {"gemm_a16wfp4": self.gemm_a16wfp4},
         }
+        if tuple(map(int, re.findall(r"\d+", self.version)[:3])) >= (0, 1, 27):
+            contents["aiter"]["get_mla_decode_shape_support"] = self.get_mla_decode_shape_support
         modules = {}
         for name, members in contents.items():
             module = modules[name] = types.ModuleType(name)
@@ -79,11 +85,11 @@ class StandIn:
         return modules
 
     def take_over(self):
-        """For the rest of this process the CPU is an AMD GPU, and this is its AITER."""
+        """For the rest of this process every device is an AMD GPU, and this is its AITER."""
         from mla_fx.lowering.aiter import installation
 
         sys.modules.update(self.modules())
-        installation.architecture = lambda device: self.arch if device.type == "cpu" else None
+        installation.architecture = lambda device: self.arch
 
     def _has_lse(self, persistent, q_dtype, kv_dtype, heads, tokens):
         """Whether the decode kernel writes a log-sum-exp. There must be such a kernel."""
@@ -102,8 +108,24 @@ class StandIn:
         elif types == (self.fp8, self.fp8) and persistent:
             exists = narrow or (wide and tokens == 1 and (new or heads != 64))
             lse = new and (heads, tokens) in ((16, 1), (16, 3), (16, 4), (64, 1), (128, 1))
+        exists = exists and not (persistent and heads in self.dropped)
         require(exists, f"no kernel for {types}, {heads} heads, {tokens} tokens, {persistent=}")
         return lse
+
+    def _has_64_bit_offsets(self, persistent, q_dtype, kv_dtype, heads, tokens):
+        if self.arch != "gfx950" or q_dtype != kv_dtype:
+            return False
+        if q_dtype == BF16:
+            return persistent or heads == 64
+        return (heads, tokens) not in ((16, 2), (32, 1))
+
+    def get_mla_decode_shape_support(
+        self, num_heads, max_seqlen_q, q_dtype, kv_dtype, *, v_head_dim, return_lse, causal
+    ):
+        """As vLLM 0.35 calls it. `dropped` holds head counts that this release has lost."""
+        if num_heads in self.dropped and num_heads > 32:
+            raise ValueError("unsupported heads")
+        return types.SimpleNamespace(native=True, supported=num_heads not in self.dropped)
 
     def get_mla_metadata_info_v1(
         self,
@@ -165,6 +187,7 @@ class StandIn:
         require(num_heads_k == 1 and is_causal and topk == -1, "an unlisted attention")
         require(not is_cp_round_robin and mla_version == 0, "an unlisted attention")
         require(max_split_per_batch == -1 or max_split_per_batch > 0, "no splits are allowed")
+        require((self.arch, max_split_per_batch) != ("gfx950", 16), "16 splits can give NaN")
         counts, _ = self._lengths(seqlens_qo_indptr, seqlens_kv_indptr, kv_last_page_lens)
         require(set(counts) == {max_seqlen_qo} == {uni_seqlen_qo}, "uneven or wrong query lengths")
         heads = num_heads_per_head_k
@@ -240,6 +263,12 @@ class StandIn:
         heads, dtypes = q.shape[1], (q.dtype, kv_buffer.dtype)
         persistent = work_meta_data is not None
         has_lse = self._has_lse(persistent, *dtypes, heads, max_seqlen_q)
+        if not self._has_64_bit_offsets(persistent, *dtypes, heads, max_seqlen_q):
+            require(kv_buffer.nbytes < self.cache_limit, "offsets into the cache wrap")
+        if self.arch == "gfx950":
+            require(num_kv_splits != 16, "16 splits can give NaN")
+            narrow = q.dtype == self.fp8 and max_seqlen_q == 1 and heads not in (32, 64, 128)
+            require(return_lse or not narrow, "this kernel corrupts a result now and then")
         if persistent:
             require(num_kv_splits_indptr is None, "num_kv_splits_indptr with a plan")
             require(num_kv_splits is not None, "without num_kv_splits the plan may be ignored")
@@ -256,6 +285,8 @@ class StandIn:
         q = self._real("q_scale", q, q_scale)
         keys = kv_buffer.view(torch.uint8)[kv_indices[: sum(lengths)].long()].view(kv_buffer.dtype)
         lse = self._attend(q, self._real("kv_scale", keys, kv_scale), o, counts, lengths, sm_scale)
+        if (self.arch, *dtypes, heads) == ("gfx942", self.fp8, self.fp8, 16) and max_seqlen_q > 2:
+            o.copy_(o / kv_scale)  # this kernel scales the keys, but not the values
         scratch = torch.full((len(q), 1, heads, 512), math.nan)
         return scratch, (lse if has_lse else lse * math.nan) if return_lse else None
 
@@ -276,6 +307,7 @@ class StandIn:
         counts, lengths = self._lengths(qo_indptr, kv_indptr, kv_last_page_lens)
         self._check_operands(q, kv_buffer, o, kv_indices, sum(lengths))
         require(q.dtype == kv_buffer.dtype == BF16 and q.shape[1] in (16, 128), "no kernel")
+        require(kv_buffer.nbytes < self.cache_limit, "offsets into the cache wrap")
         require(logit_cap == 0 and sum(counts) <= len(q), "an unlisted attention")
         require(max(counts) <= max_seqlen_q <= len(q), "a wrong max_seqlen_q")  # it sizes the grid
         keys = kv_buffer[kv_indices[: sum(lengths)].long()]
@@ -309,8 +341,8 @@ class StandIn:
         for name, tensor in ("q", q), ("kv_buffer", kv_buffer):
             require(tensor.stride(0) == tensor[0].numel(), f"{name} has the wrong first stride")
             require(tensor.data_ptr() % 16 == 0, f"{name} is misaligned")
-        require(kv_buffer.nbytes < self.cache_limit, "offsets into the cache wrap")
-        require(0 <= kv_indices.min() <= kv_indices.max() < len(kv_buffer), "index out of range")
+        read = kv_indices[: keys + READ_AHEAD]
+        require(0 <= read.min() <= read.max() < len(kv_buffer), "index out of range")
 
     @staticmethod
     def _real(name, values, scale):
@@ -325,10 +357,10 @@ class StandIn:
     def _attend(q, keys, o, counts, lengths, sm_scale):
         require(isinstance(sm_scale, float) and 0 < sm_scale < math.inf, "a bad sm_scale")
         o.fill_(math.nan)
-        lse, first = torch.full(q.shape[:2], math.nan), 0
+        lse, first = q.new_full(q.shape[:2], math.nan), 0
         for count, own in zip(counts, keys.view(-1, 576).split(lengths), strict=True):
             rows = slice(first, first + count)
-            hidden = torch.ones(count, len(own), dtype=torch.bool).triu(len(own) - count + 1)
+            hidden = q.new_ones(count, len(own), dtype=torch.bool).triu(len(own) - count + 1)
             scores = (q[rows] @ own.T * sm_scale).masked_fill(hidden[:, None], -math.inf)
             o[rows], lse[rows] = scores.softmax(-1) @ own[:, :512], scores.logsumexp(-1)
             first += count
@@ -347,5 +379,5 @@ class StandIn:
         require(depth % (config["BLOCK_SIZE_K"] if config else 512) == 0, "scale loads overrun")
         codes = torch.stack([w % 16, w // 16], -1).flatten(1).long()
         scales = torch.where(w_scales == 255, math.nan, 2 ** (w_scales.double() - 127))
-        weight = torch.cat([E2M1, -E2M1])[codes] * scales.repeat_interleave(32, 1)
+        weight = torch.cat([E2M1, -E2M1]).to(w.device)[codes] * scales.repeat_interleave(32, 1)
         return (round_to_mxfp4(x) @ weight.T).to(dtype)

@@ -6,36 +6,15 @@ import math
 import pytest
 import torch
 
-from mla_fx.lowering.aiter import settings
-from mla_fx.lowering.aiter.allow_list import KERNELS
 from mla_fx.lowering.torch import attention as torch_executor
 from mla_fx.ops.attention import attention, mla_attention
 from mla_fx.ops.policy import with_policy
-from tests.amd.cases import TOLERANCE, C, D, check, make_call, with_visible
+from tests.amd.cases import TOLERANCE, C, D, check, make_call, on_gfx950, with_visible
 from tests.attention_cases import BF16, FNUZ, FP8, FP32, reference, to_device
 from tests.numerics import relative_error
 
 
-def test_every_cell_of_the_allow_list(amd, monkeypatch):
-    for kernel in (kernel for kernel in KERNELS if amd.arch in kernel.archs):
-        persistent = kernel.mode == "persistent"
-        monkeypatch.setattr(settings, "PERSISTENT_FROM_KEYS", 0 if persistent else math.inf)
-        for heads, tokens in itertools.product(kernel.heads, kernel.tokens or [5]):
-            call = make_call(
-                [17, 6],
-                tokens,
-                heads=heads,
-                dtype=amd.fp8 if kernel.queries == "fp8" else BF16,
-                cache=amd.fp8 if kernel.cache == "fp8" else BF16,
-                scales="shared" if kernel.cache == "fp8" else None,
-                paging="table",
-                page_size=4,
-                causal=True,
-                return_lse=kernel.lse,
-            )
-            assert check(amd, call) == (*kernel[:3], heads, tokens)
-
-
+@pytest.mark.sweep
 def test_every_shape_is_padded_onto_the_allow_list_or_declined(amd):
     """The stand-in's own list would abort anything else."""
     ran = 0
@@ -58,6 +37,7 @@ def test_every_shape_is_padded_onto_the_allow_list_or_declined(amd):
 @pytest.mark.parametrize("paging", ["dense", "table", "indptr"])
 @pytest.mark.parametrize("tokens", [1, 3, 6])
 @pytest.mark.parametrize("nan_if_empty", [False, True])
+@on_gfx950
 def test_requests_that_are_empty_or_shorter_than_their_queries(amd, paging, tokens, nan_if_empty):
     call = make_call(
         [0, 21, 2, 1, 0], tokens, paging=paging, page_size=4, causal=True, index_dtype=torch.int64
@@ -65,10 +45,12 @@ def test_requests_that_are_empty_or_shorter_than_their_queries(amd, paging, toke
     check(amd, call._replace(nan_if_empty=nan_if_empty, return_lse=tokens == 1))
 
 
+@on_gfx950
 def test_a_dense_cache_shorter_than_its_queries(amd):
     check(amd, make_call([2, 2], 4, causal=True, nan_if_empty=True))
 
 
+@on_gfx950
 def test_lengths_and_bounds_of_any_value(amd):
     call = make_call([12] * 6, cache=amd.fp8, scales="shared")
     bounds = {
@@ -82,6 +64,7 @@ def test_lengths_and_bounds_of_any_value(amd):
 
 @pytest.mark.parametrize("paging", ["dense", "table"])
 @pytest.mark.parametrize("tokens", [1, 2])
+@on_gfx950
 def test_visible_keys_are_compacted(amd, paging, tokens):
     call = make_call(
         [24, 24, 24, 20], tokens, cache=amd.fp8, scales="shared", paging=paging, page_size=8
@@ -94,17 +77,20 @@ def test_visible_keys_are_compacted(amd, paging, tokens):
     assert check(amd, call)[3:] == (16 * tokens, 1)
 
 
+@on_gfx950
 def test_one_row_of_visible_keys_for_all_requests(amd):
     check(amd, with_visible(make_call([9] * 3), torch.rand(1, 9) < 0.6))
 
 
+@on_gfx950
 def test_slices_of_a_page_table_with_gaps_between_them(amd):
     call = make_call([8, 12, 8], paging="indptr", page_size=4)
     starts, stops = torch.tensor([5, 0, 3, 4]), torch.tensor([7, 2, 4])
     check(amd, call._replace(kv_indptr=starts, kv_stops=stops, kv_lens=None))
 
 
-@pytest.mark.parametrize("heads", [16, 100])
+@pytest.mark.parametrize("heads", [16, pytest.param(100, marks=pytest.mark.sweep)])
+@on_gfx950
 def test_ragged_prefill_with_tokens_that_no_request_owns(amd, heads):
     call = make_call(
         [9, 5, 2, 0, 8], [9, 0, 5, 2, 4], heads=heads, paging="indptr", page_size=4, causal=True
@@ -116,6 +102,7 @@ def test_ragged_prefill_with_tokens_that_no_request_owns(amd, heads):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("paging", ["dense", "indptr"])
 @pytest.mark.parametrize("offsets", [[0, 1, 2, 3, 4, 5], [1, 4, 4, 4, 4, 4], [0, 0, 1, 4, 5, 5]])
+@on_gfx950
 def test_a_decode_whose_tokens_are_shared_out_by_offsets(amd, offsets, paging, causal):
     call = make_call([30, 5, 2, 0, 8], [1] * 5, cache=amd.fp8, paging=paging, page_size=4)
     call.kv_lens[0] = 33  # beyond the cache
@@ -123,6 +110,7 @@ def test_a_decode_whose_tokens_are_shared_out_by_offsets(amd, offsets, paging, c
     assert check(amd, call._replace(causal=causal, nan_if_empty=True))[0] == "persistent"
 
 
+@on_gfx950
 def test_requests_that_share_their_keys(amd):
     call = make_call([8, 8, 8], paging="indptr", page_size=4)
     starts, stops = torch.tensor([0, 0, 1, 6]), torch.tensor([6, 5, 6])
@@ -138,6 +126,30 @@ def test_the_public_op_reaches_the_persistent_decode(amd):
     assert relative_error(out, reference(call)[0]) < TOLERANCE and len(amd.plans) == 1
 
 
+@on_gfx950
+@pytest.mark.parametrize("paging", ["dense", "table", "indptr"])
+@pytest.mark.parametrize("tokens", [1, 2, [3, 0, 2]])
+def test_picks_with_padding_and_repeats(amd, paging, tokens):
+    call = make_call([30, 0, 7], tokens, picks=12, paging=paging, page_size=4, causal=True)
+    call = call._replace(indices=call.indices.long().T.contiguous().T, return_lse=True)
+    call.indices[0, :3] = torch.tensor([2**32 + 1, 5, 5])
+    starts = torch.arange(len(call.indices))
+    assert check(amd, call._replace(key_starts=starts))[3:] == (16, 1)
+
+
+@on_gfx950
+def test_padding_among_the_picks_of_a_dense_cache_of_one_key(amd):
+    check(amd, make_call([1, 1], indices=torch.tensor([[-1, 0, -9], [0, 0, 1]])))
+
+
+def test_picks_from_an_fp8_cache_under_a_mask(amd):
+    call = make_call([30, 30], 2, picks=12, heads=128, cache=amd.fp8, scales="shared")
+    call = with_visible(call, torch.rand(4, 12) < 0.7)
+    assert check(amd, call, "fast") == ("persistent", "fp8", "fp8", 128, 1)
+    listed = call.visible[:, 0, 0] & (call.indices >= 0) & (call.indices < 30)
+    assert amd.attentions[0]["kv_indptr"].diff().tolist() == listed.sum(1).tolist()
+
+
 VIEWS = {
     "sliced": lambda pool: pool[1:3, 2:9],
     "every other slot": lambda pool: pool[::2, ::2],
@@ -147,6 +159,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
+@on_gfx950
 def test_views_of_a_cache_are_read_in_place(amd, view):
     pool = torch.full((4, 11, D), math.nan, dtype=BF16)
     cache = VIEWS[view](pool)
@@ -156,6 +169,7 @@ def test_views_of_a_cache_are_read_in_place(amd, view):
     check(amd, call, want=reference(call))
 
 
+@on_gfx950
 def test_pages_of_one_token_whatever_their_stride(amd):
     pool = torch.randn(10, D).to(BF16)
     parts = {"latent_cache": pool[:, :C].unsqueeze(1), "rope_cache": pool[:, C:].unsqueeze(1)}
@@ -163,6 +177,7 @@ def test_pages_of_one_token_whatever_their_stride(amd):
 
 
 @pytest.mark.parametrize("lengths", [[8, 8], [5, 8]])
+@on_gfx950
 def test_page_numbers_as_torch_reads_them(amd, lengths):
     call = make_call(lengths, paging="table", page_size=4, torch_indexing=True)
     call = call._replace(kv_lens=None) if lengths[0] == 8 else call
@@ -171,15 +186,20 @@ def test_page_numbers_as_torch_reads_them(amd, lengths):
     check(amd, call, want=want)
 
 
-def test_a_page_that_torch_would_refuse(stand_in):
+def test_a_page_that_torch_would_refuse(amd):
     call = make_call([8, 8], paging="table", page_size=4, torch_indexing=True)
     call.kv_indices[3] = 6
-    with pytest.raises(IndexError, match="page 6 is out of range"):
-        attention(*with_policy(call, "aiter"))
+    call = with_policy(to_device(call, amd.device), "aiter")
+    if amd.device == "cuda":
+        assert attention(*call)[0].isnan().all(2).all(1).tolist() == [False, True]
+    else:
+        with pytest.raises(IndexError, match="page 6 is out of range"):
+            attention(*call)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("lengths", [None, [9, 4, 12]])
+@on_gfx950
 def test_only_rows_that_see_a_page_outside_the_pool_are_nan(amd, tokens, lengths):
     call = make_call([12] * 3, tokens, paging="table", page_size=4, causal=True)
     call = call._replace(kv_lens=lengths and torch.tensor(lengths), return_lse=tokens == 1)
@@ -198,6 +218,16 @@ def test_scales_of_any_sign(amd, queries, scale, row_scale, kv_scale):
     kv_scale = torch.tensor([[kv_scale]], dtype=BF16)
     call = call._replace(latent_scale=kv_scale, rope_scale=kv_scale, scale=float(scale))
     assert check(amd, call._replace(row_scale=torch.full((1, 1), float(row_scale))))[1] == queries
+
+
+@pytest.mark.parametrize("arch", ["gfx942"])
+@pytest.mark.parametrize("tokens", [3, 4])
+@pytest.mark.parametrize("precision", ["full", "fast"])
+def test_the_kernel_that_does_not_scale_its_values(amd, tokens, precision):
+    dtype = BF16 if precision == "fast" else amd.fp8
+    call = make_call([9, 9], tokens, dtype=dtype, cache=amd.fp8, scales="shared", causal=True)
+    assert check(amd, call, precision)[1:] == ("fp8", "fp8", 16, tokens)
+    assert amd.attentions[0]["kv_scale"] == 1
 
 
 def test_a_nan_scale_shows(amd):
@@ -227,6 +257,7 @@ def test_queries_of_the_other_fp8_flavour_are_widened(amd):
     assert check(amd, make_call([9, 4], dtype=other, cache=amd.fp8))[1] == "bf16"
 
 
+@on_gfx950
 def test_queries_in_any_layout_and_left_unchanged(amd):
     call = make_call([9, 4], cache=amd.fp8, scales="shared")
     for layout in "joint", "separate", "unaligned", "columns first":

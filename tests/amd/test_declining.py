@@ -6,14 +6,16 @@ import pytest
 import torch
 
 from mla_fx.errors import ExecutorError
-from mla_fx.lowering.aiter import allow_list, indices, installation
+from mla_fx.lowering.aiter import allow_list, installation
 from mla_fx.lowering.attention_problem import describe
 from mla_fx.lowering.registry import choose
 from mla_fx.ops.attention import attention
 from mla_fx.ops.policy import Policy, with_policy
-from tests.amd.cases import C, D, make_call, with_visible
+from tests.amd.cases import C, D, check, make_call, with_visible
 from tests.amd.stand_in import StandIn
 from tests.attention_cases import BF16, FNUZ, FP8, FP16, FP32, MXFP4, assert_right, to_device
+
+on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="an assertion ends a GPU's work")
 
 
 def refused(call, *words):
@@ -134,13 +136,16 @@ UNFIT = {
     "not 512 and 0": lambda fp8: make_call([6], widths=(512, 0)),
     "reads FP8 as": lambda fp8: make_call([6], cache=FP8 if fp8 == FNUZ else FNUZ),
     "cache in MXFP4": lambda fp8: make_call([6], cache=MXFP4),
-    "cache in torch.float16": lambda fp8: make_call([6], dtype=FP16),
+    "cache in float16": lambda fp8: make_call([6], dtype=FP16),
     "torch.float32 queries": lambda fp8: make_call([6], dtype=FP32, cache=BF16),
     "coarser than torch.float16": lambda fp8: make_call([6], out_dtype=FP16),
     "one contiguous": lambda fp8: make_call([6], layout="separate"),
     "one row of 576": lambda fp8: _padded_rows(),
     "aligned to 16 bytes": lambda fp8: _misaligned(),
     "not one a token": lambda fp8: make_call([6], cache=fp8, scales="token"),
+    "/float/128": lambda fp8: make_call([6], cache=fp8, scales=(128, FP32)),
+    "both in one": lambda fp8: make_call([6], cache=fp8, rope=BF16),
+    "largest logit": lambda fp8: make_call([6], return_lse=True, return_max_logit=True),
     "cannot add a mask": lambda fp8: _bias([2, 1, 1, 6]),
     "give lengths": lambda fp8: _bias([2, 1, 16, 6]),
     "multiply scores": lambda fp8: make_call([6], keep_scores=torch.rand(1, 1, 1, 6) < 0.5),
@@ -172,7 +177,7 @@ def test_problems_off_the_allow_list(amd, cause):
     ],
 )
 def test_problems_too_large(install, cause, requests, heads, slots, step):
-    install("gfx950", StandIn("gfx950").modules())
+    install("gfx942", StandIn("gfx942").modules())
     cache = torch.empty_strided((requests, slots, D), (step * D, D, 1), dtype=BF16, device="meta")
     q = cache.new_empty(requests, heads, D)
     parts = {"latent_cache": cache[..., :C], "rope_cache": cache[..., C:], "requests": requests}
@@ -180,35 +185,50 @@ def test_problems_too_large(install, cause, requests, heads, slots, step):
     assert cause in choose("attention", describe(call), Policy()).passed_over["aiter"]
 
 
-def test_the_exact_span_is_checked_at_each_call(amd, monkeypatch):
-    cache = torch.randn(15, D).to(amd.device, BF16).as_strided((8, 8, D), (D, D, 1))
-    call = to_device(make_call([8] * 8), amd.device)
-    call = call._replace(latent_cache=cache[..., :C], rope_cache=cache[..., C:])
-    monkeypatch.setattr(allow_list, "CACHE_BYTES", 12 * D * 2)
-    assert choose("attention", describe(call), Policy()).name == "aiter"
-    refused(call, "4 GiB")
-    assert not amd.log
+LARGE = {  # heads, tokens, queries and cache, and the heads of gfx950's kernel that takes them
+    "bf16": (16, 1, "bf16", "bf16", 16),
+    "bf16 drafts": (128, 2, "bf16", "bf16", 128),
+    "FP8": (16, 1, "fp8", "fp8", 16),
+    "FP8, padded past a kernel that wraps": (32, 1, "fp8", "fp8", 64),
+    "FP8, 2 tokens": (16, 2, "fp8", "fp8", None),
+    "bf16 over FP8": (16, 1, "bf16", "fp8", None),
+    "prefill": (16, 5, "bf16", "bf16", None),
+}
 
 
-def test_auto_leaves_ragged_decodes_to_a_kernel_that_splits_keys(stand_in):
-    def chosen(tokens):
-        call = make_call([9, 9], tokens, causal=True)
+@pytest.mark.parametrize("name", LARGE)
+def test_large_caches_reach_only_kernels_with_64_bit_offsets(amd, stand_in, monkeypatch, name):
+    heads, tokens, *types, padded = LARGE[name]
+    dtype, cache = (amd.fp8 if kind == "fp8" else BF16 for kind in types)
+    call = make_call([9, 9], tokens, heads=heads, dtype=dtype, cache=cache, causal=True)
+    stand_in.cache_limit = 18 * D * cache.itemsize
+    monkeypatch.setattr(allow_list, "CACHE_BYTES", stand_in.cache_limit)
+    if padded and amd.arch == "gfx950":
+        assert check(amd, call)[3] == padded
+    else:
+        refused(to_device(call, amd.device), "4 GiB")
+
+
+def test_auto_leaves_ragged_decodes_to_a_kernel_that_splits_keys(amd):
+    def chosen(tokens, picks=None):
+        call = to_device(make_call([9, 9], tokens, picks=picks, causal=True), amd.device)
         return choose("attention", describe(call), Policy()).name
 
-    assert (chosen([1, 2]), chosen([9, 5])) == ("torch", "aiter")
+    assert chosen([1, 2]) != "aiter" == chosen([9, 5])
+    assert chosen(5, picks=4) != "aiter" == chosen(4, picks=4)
 
 
+@on_the_cpu
 def test_a_causal_length_beyond_the_cache_stops_the_call(stand_in):
     beyond = make_call([6, 6], 2, causal=True)._replace(kv_lens=torch.tensor([6, 7]))
     with pytest.raises(RuntimeError, match=r"AITER cannot mask causally.*'triton'"):
         attention(*with_policy(beyond, "aiter"))
 
 
+@on_the_cpu
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_auto_never_runs_out_of_room_for_shared_keys(stand_in, monkeypatch, tokens):
-    if tokens == 1:
-        for module in allow_list, indices:
-            monkeypatch.setattr(module, "MOST_SPARE_KEYS", 40)
+    monkeypatch.setattr(allow_list, "MOST_SPARE_KEYS", 40)
     whole = {"kv_indptr": torch.tensor([0, 0, 2]), "kv_stops": torch.tensor([2, 2])}
     call = make_call([16, 16], tokens, paging="indptr", causal=True)._replace(**whole, kv_lens=None)
     assert "same keys" in choose("attention", describe(call), Policy()).passed_over["aiter"]
@@ -224,6 +244,7 @@ def test_auto_never_runs_out_of_room_for_shared_keys(stand_in, monkeypatch, toke
         ({"visible": torch.ones(2, 1, 1, 5, dtype=torch.bool)}, "visible has shape"),
     ],
 )
-def test_shapes_that_disagree(stand_in, changes, message):
+def test_shapes_that_disagree(amd, changes, message):
+    call = to_device(make_call([6, 6], 2)._replace(**changes), amd.device)
     with pytest.raises(ValueError, match=message):
-        attention(*make_call([6, 6], 2)._replace(**changes, executor="aiter"))
+        attention(*with_policy(call, "aiter"))

@@ -7,18 +7,30 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from mla_fx.lowering.aiter import attention as aiter_executor
 from mla_fx.lowering.aiter import buffers, settings
 from mla_fx.lowering.aiter.buffers import BufferCache
+from mla_fx.lowering.attention_problem import describe
 from mla_fx.ops.attention import attention
-from mla_fx.ops.policy import with_policy
-from tests.amd.cases import check, make_call
-from tests.attention_cases import to_device
+from mla_fx.ops.policy import Policy, with_policy
+from tests.amd.cases import check, make_call, on_gfx950
+from tests.amd.stand_in import FP8
+from tests.attention_cases import run, to_device
 
 CPU = torch.device("cpu")
 
 
 def fp8_call(amd, lengths, **keywords):
     return make_call(lengths, cache=amd.fp8, scales="shared", **keywords)
+
+
+def planned_for(amd, call, keys):
+    """With each request's one key repeated."""
+    call = to_device(call, amd.device)
+    latent, rope = (pool.expand(-1, keys, -1) for pool in call[2:4])
+    return aiter_executor.plan(
+        describe(call._replace(latent_cache=latent, rope_cache=rope)), Policy()
+    )
 
 
 def test_one_plan_for_repeated_equal_shapes(amd):
@@ -48,22 +60,27 @@ def test_one_plan_a_call_for_changing_lengths_in_the_same_buffers(amd):
     assert len(amd.calls("get_mla_metadata_info_v1")) == 1
 
 
-def test_bf16_is_persistent_from_the_exact_threshold(amd):
-    def mode(pages):
-        call = make_call([3], paging="table", page_size=100)
-        return check(amd, call._replace(kv_indices=call.kv_indices.repeat(pages)))[0]
+@on_gfx950
+def test_bf16_is_persistent_only_for_few_long_requests(amd):
+    def mode(requests, keys):
+        return planned_for(amd, make_call([1] * requests), keys).launches.route.kernel.mode
 
-    assert settings.PERSISTENT_FROM_KEYS == 60_000
-    assert (mode(599), mode(600)) == ("non-persistent", "persistent")
+    assert mode(1, 60_000) == mode(31, 8192) == "persistent"
+    assert mode(1, 59_999) == mode(32, 8192) == "non-persistent"
 
 
+@pytest.mark.parametrize("requests, splits", [(1, (16, 8)), (16, (16, 8)), (64, (4, 4))])
+def test_gfx950_never_gets_16_splits(requests, splits):
+    assert tuple(settings.non_persistent_splits(requests, 256, arch) for arch in FP8) == splits
+
+
+@on_gfx950
 @pytest.mark.parametrize(
     "requests, keys, granularity, cap",
-    [(4, 1024, 64, -1), (4, 1025, 128, -1), (32, 9, 32, -1), (64, 1024, 16, 8), (65, 9, 16, 16)],
+    [(4, 1024, 64, -1), (4, 1025, 128, -1), (32, 9, 32, -1), (64, 1024, 16, 8), (65, 9, 16, -1)],
 )
 def test_the_published_settings_reach_the_planner(amd, requests, keys, granularity, cap):
-    call = fp8_call(amd, [1] * requests, paging="table", page_size=1)
-    check(amd, call._replace(kv_indices=call.kv_indices.repeat_interleave(keys)))
+    planned_for(amd, fp8_call(amd, [1] * requests), keys).metadata.get(None, None, None)
     (plan,) = amd.plans
     assert (plan["kv_granularity"], plan["max_split_per_batch"]) == (granularity, cap)
 
@@ -81,7 +98,7 @@ def test_buffers_made_in_inference_mode_serve_outside_it(amd):
     assert len(amd.calls("get_mla_metadata_info_v1")) == 1
 
 
-def test_a_thread_that_plans_between_anothers_plan_and_kernel(stand_in, monkeypatch):
+def test_a_thread_that_plans_between_anothers_plan_and_kernel(stand_in, monkeypatch, device):
     from mla_fx.lowering.aiter import installation
 
     both_planned, one_planner = threading.Barrier(2, timeout=60), threading.Lock()
@@ -95,7 +112,7 @@ def test_a_thread_that_plans_between_anothers_plan_and_kernel(stand_in, monkeypa
     monkeypatch.setattr(installation, "find", lambda: aiter)
     calls = [make_call(lengths, cache=stand_in.fp8) for lengths in ([20, 3], [9, 20])]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda call: attention(*with_policy(call, "aiter")), calls))
+        list(threads.map(lambda call: run(to_device(call, device), "aiter"), calls))
     first, second = (set(plan["buffers"]) for plan in stand_in.plans)
     assert not first & second
 
@@ -121,7 +138,8 @@ def test_a_capture_plans_changing_lengths_inside_the_graph(amd, monkeypatch):
     check(amd, fp8_call(amd, [20, 3]))
     eager, captured = amd.attentions
     assert len(amd.plans) == 2
-    assert all(eager[name] is not captured[name] for name in ("work_indptr", "qo_indptr"))
+    assert eager["work_indptr"] is not captured["work_indptr"]
+    assert eager["qo_indptr"] is captured["qo_indptr"]  # so the graph need not fill it
 
 
 class Probe:
@@ -150,6 +168,7 @@ def test_what_a_capture_uses_outlives_eviction(monkeypatch):
     used = probe.get("used")
     with monkeypatch.context() as patch:
         patch.setattr(buffers, "is_capturing", lambda device: True)
+        patch.setattr(buffers, "current_stream", lambda device: 7)
         assert probe.get("used")() is used() and probe.filled == 1
     for key in range(5):
         probe.get(key)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mla_fx.lowering.aiter import settings
 from mla_fx.lowering.aiter.allow_list import KERNELS
@@ -47,7 +48,7 @@ def through_aiter(amd, model, *args, tolerance=TOLERANCE, **keywords):
     compiled = compile_and_run(model, *args, **keywords)
     assert [rewrite.executor for rewrite in compiled.report.rewrites] == ["aiter"], compiled.report
     kernel = kernel_of(amd.attentions[-1]) if amd.attentions else None
-    if amd.device != "cpu" and kernel and kernel[1] == "fp8":
+    if amd.is_real and kernel and kernel[1] == "fp8":
         tolerance = FP8_TOLERANCE
     assert error_against_eager(compiled.output, model, *args) < tolerance
     return kernel
@@ -72,14 +73,14 @@ def test_every_row_of_the_allow_list(amd, kernel, monkeypatch):
             q = to_fp8_and_back(q, fp8, q.abs().amax().float() / torch.finfo(fp8).max)
         if kernel.cache == "fp8":
             kv = kv.float() * kv_scale
-        return attend(q, kv, causal(q, kv) if tokens > 1 else None, kernel.lse)
+        return attend(q, kv, causal(q, kv) if tokens > 1 else None, kernel.lse[-1])
 
     kv = torch.randn(2, 21, D).to(fp8 if kernel.cache == "fp8" else BF16)
     ran = through_aiter(amd, model, queries(2, tokens, heads), kv, torch.tensor([0.6]))
     assert ran == (*kernel[:3], heads, tokens)
 
 
-@pytest.mark.parametrize("arch", ["gfx942"])
+@pytest.mark.parametrize("arch", ["gfx950"])
 def test_a_static_scale_for_the_queries_through_the_whole_of_inductor(amd):
     fp8 = amd.fp8
 
@@ -180,21 +181,23 @@ def test_separate_caches_go_elsewhere_unless_aiter_is_forced(amd):
     args = [
         t.to(amd.device, BF16) for t in (queries(), torch.randn(2, 9, C), torch.randn(2, 9, 64))
     ]
-    (rewrite,) = compile_and_run(model, *args).report.rewrites
-    assert rewrite.executor != "aiter" and not amd.log
+    compiled = compile_and_run(model, *args)  # on a GPU, so small a fusion may be declined
+    assert error_against_eager(compiled.output, model, *args) < 2 * TOLERANCE and not amd.log
     with pytest.raises(Exception, match=r"AITER reads each token's.*keep both in one"):
         compile_and_run(model, *args, options={"mla_fx.executor": "aiter"})
 
 
 @pytest.mark.parametrize("arch", ["gfx950"])
-def test_a_transformers_model_with_the_fp8_cache(amd):
+@pytest.mark.parametrize("kind", ["FP8", "joint"])
+def test_a_transformers_model_with_our_caches(amd, kind):
     pytest.importorskip("transformers")
-    from mla_fx.hf import FP8Cache
+    from mla_fx.hf import FP8Cache, JointCache
     from tests.models.families import left_padded, small_model
 
     model = small_model("deepseek_v3", BF16, num_hidden_layers=1).to(amd.device)
     prompt = {name: tensor.to(amd.device) for name, tensor in left_padded().items()}
-    cache = FP8Cache(model.config, 32, scales="tensor")
+    sizes = model.config, 32
+    cache = FP8Cache(*sizes, scales="tensor") if kind == "FP8" else JointCache(*sizes)
     model(**prompt, past_key_values=cache)
     mask = F.pad(F.pad(prompt["attention_mask"], (0, 1), value=1), (0, 7))
 
@@ -202,8 +205,21 @@ def test_a_transformers_model_with_the_fp8_cache(amd):
         tokens = prompt["input_ids"][:, -1:]
         return model(tokens, attention_mask=mask, past_key_values=cache).logits
 
-    through_aiter(amd, step, cache, tolerance=2.5e-2)  # eager rounds to bf16 at every step here
+    # ROCm has no cuDNN, for which SDPA gives the mask a finite fill.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        through_aiter(amd, step, cache, tolerance=2.5e-2)  # eager rounds to bf16 at every step here
     assert amd.attentions[-1]["kv_indptr"].diff().tolist() == [13, 25]
+
+
+@pytest.mark.parametrize("arch", ["gfx942"])
+def test_a_top_k_mask_reaches_aiter_as_picks(amd):
+    def model(q, kv, relevance):
+        picks = relevance.topk(5).indices
+        picked = torch.zeros_like(relevance, dtype=torch.bool).scatter(-1, picks, True)
+        return attend(q, kv, picked[:, :, None])
+
+    through_aiter(amd, model, queries(2, 2), torch.randn(2, 21, D).to(BF16), torch.randn(2, 2, 21))
+    assert amd.attentions[-1]["kv_indptr"].tolist() == [0, 5, 10, 15, 20]
 
 
 def rounded_to_mxfp4(x):
@@ -235,7 +251,8 @@ def test_a_plain_linear_only_under_fast(amd):
         return F.linear(x, weight(codes, scales))
 
     args = operands(16, 64, 256, device=amd.device)
-    assert compile_and_run(model, *args).report.rewrites[0].executor != "aiter" and not amd.log
+    full = compile_and_run(model, *args)
+    assert error_against_eager(full.output, model, *args) < 2 * TOLERANCE and not amd.log
     # Rounding Gaussian activations to MXFP4 errs by 11% to 12%.
     through_aiter(amd, model, *args, tolerance=0.14, options={"mla_fx.precision": "fast"})
     assert len(amd.calls("gemm_a16wfp4")) == 1

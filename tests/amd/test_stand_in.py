@@ -5,7 +5,7 @@ import torch
 
 from mla_fx.formats import dequantize_mxfp4, quantize_mxfp4
 from mla_fx.lowering.aiter.settings import gemm_config
-from tests.amd.stand_in import BF16, FP8, Abort, round_to_mxfp4
+from tests.amd.stand_in import BF16, FP8, Abort, StandIn, round_to_mxfp4
 from tests.linear_cases import operands
 from tests.numerics import relative_error
 
@@ -50,8 +50,8 @@ class Decode:
 
 
 @pytest.fixture
-def decode(stand_in):
-    return Decode(stand_in)
+def decode(arch):
+    return Decode(StandIn(arch))
 
 
 def test_it_computes_from_its_arguments(decode):

@@ -17,16 +17,22 @@ from torch.utils._pytree import tree_leaves
 
 from tests.fuzz import ways
 from tests.fuzz.bounds import Bounds
+from tests.fuzz.branches import Branches, Collected
+from tests.fuzz.experts import Routed
+from tests.fuzz.indexers import Indexer
 from tests.fuzz.linears import Linear
 from tests.fuzz.loops import Ragged, Results
 from tests.fuzz.magnitudes import Magnitudes
 from tests.fuzz.odd_rows import OddRows
 from tests.fuzz.operators import Operator
+from tests.fuzz.picks import Blocks, Gathered, Picked
 from tests.fuzz.programs import Mutation, Spelling
+from tests.fuzz.projections import Projected
 from tests.numerics import relative_error
 
 WEIGHTS = {Bounds: 22, OddRows: 20, Operator: 20, Linear: 9, Magnitudes: 8, Results: 7}
-WEIGHTS |= {Spelling: 6, Mutation: 5, Ragged: 3}
+WEIGHTS |= {Spelling: 6, Mutation: 5, Ragged: 3, Routed: 9, Projected: 8}
+WEIGHTS |= {Indexer: 8, Branches: 4, Picked: 10, Gathered: 4, Blocks: 4, Collected: 3}
 KINDS = {kind.__name__: kind for kind in WEIGHTS}
 # By the seed's remainder. The others are only traced, which is by far the cheapest.
 WAYS = {0: ways.generated, 10: ways.generated, 20: ways.generated_dynamic}
@@ -54,6 +60,8 @@ def draw(seed, kinds=tuple(WEIGHTS)):
     torch.manual_seed(seed)
     if kind is Operator:
         way = surveyed
+    elif kind.by_example:
+        way = ways.by_example
     elif kind.reads_data and way is ways.traced:
         way = ways.compiled
     return kind(seed), way

@@ -25,6 +25,7 @@ class Case:
 
     rewrites = None  # how many there must be, if that is known
     reads_data = False  # through `.item()`, which only Dynamo and export trace
+    by_example = False  # it branches on data too, so it is for `mla_fx.compile`
     keeps_strides = False  # stock PyTorch itself keeps them only in plain code
 
     def __init__(self, seed):

@@ -7,7 +7,10 @@ from tests.fuzz.cases import C, Case, H, queries_and_cache
 SHIFTED = "e = (s - s.amax(-1, True)).exp()"
 GUARDED = "e = (s - s.amax(-1, True).clamp_min(torch.finfo(s.dtype).min)).exp()"
 TOTAL = "total = e.sum(-1, True)"
-# The lines that make `p`, and what divides its product with the values.
+FLOORED = "e = (s - (top := s.amax(-1, True).clamp(min=-1e30))).exp()"
+SUNK = "total = e.sum(-1, True) + (sink - top).exp()"
+BY_THE_MASK = "e = (s - (top := s.amax(-1, True).where((~hidden).any(-1, True), 0.0))).exp()"
+# The lines that make `p`, and what scales its product with the values.
 SOFTMAXES = [
     (["p = s.softmax(-1)"], ""),
     (["p = s.softmax(-1)"], ""),
@@ -18,6 +21,15 @@ SOFTMAXES = [
     ([GUARDED, TOTAL, "p = e / (total + 1e-9)"], ""),
     ([SHIFTED, TOTAL, "p = e"], " / total"),
     ([GUARDED, TOTAL, "p = e"], " / total.clamp_min(1e-9)"),
+    ([FLOORED, SUNK, "p = e"], " / total"),
+    ([FLOORED, TOTAL, "p = e / total.clamp_min(1e-9)"], ""),
+    ([FLOORED + ".masked_fill(hidden, 0)", SUNK, "p = e"], " / total"),
+    ([SHIFTED + " * ~hidden", TOTAL, "p = e / total.clamp_min(1e-9)"], ""),
+    ([SHIFTED + ".masked_fill(hidden, 0)", TOTAL, "p = e"], " / total"),
+    ([BY_THE_MASK, SUNK, "p = e"], " / total.clamp_min(1e-30)"),
+    (["p = (s - torch.logaddexp(s.logsumexp(-1, True), sink)).exp()"], ""),
+    (["p = s.softmax(-1) * (s.logsumexp(-1, True) - sink).sigmoid()"], ""),
+    (["p = s.softmax(-1)"], " * (s.logsumexp(-1, True) - sink).sigmoid()"),
 ]
 CLEARINGS = [
     *("p", "p", "p.nan_to_num()", "p.nan_to_num()", "p.nan_to_num(0.5)"),
@@ -38,6 +50,7 @@ class OddRows(Case):
         # A log-sum-exp of finfo.min overflows in base 2: docs/patterns.md.
         self.is_lowest = "finfo" in fill
         lse = pick(["", ", s.logsumexp(-1)", ", s.logsumexp(-1) * 0.5"]) * (not self.is_lowest)
+        lse += pick(["", "", ", s.amax(-1)"])
         factor = pick(["", "", "", " * 0.75", " * 1e-9", " * -1" * (not self.is_lowest)])
         return [
             "hidden = torch.arange(kv.shape[2], device=q.device) >= lengths",

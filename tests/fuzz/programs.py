@@ -55,6 +55,7 @@ CHOICES = {
         "epsilon",
         "sink column",
         "sink term",
+        "sink by logaddexp",
     ),
     "mix": ("einsum", "matmul", "bmm", "transposed", "sum"),
     "lse": (None, None, None, "e", "2"),
@@ -234,6 +235,8 @@ class Program:
         if softmax == "sink term":
             top = s.amax(dim, keepdim=True).maximum(sinks)
             return (e := (s - top).exp()) / (e.sum(dim, keepdim=True) + (sinks - top).exp()), None
+        if softmax == "sink by logaddexp":
+            return (s - torch.logaddexp(s.logsumexp(dim, True), sinks)).exp(), None
         shifted = s - s.max(dim, keepdim=True).values
         e = torch.exp2(shifted / math.log(2)) if softmax == "base 2" else shifted.exp()
         total = e.sum(1 if self.mutation == "sum over the heads" else dim, keepdim=True)

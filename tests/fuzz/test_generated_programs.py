@@ -10,9 +10,11 @@ pytestmark = pytest.mark.usefixtures("on_device")
 
 # Seeds that are only traced, for each kind; and one of each other way, for kinds as they fall.
 COUNTS = {"Bounds": 8, "OddRows": 8, "Spelling": 8, "Mutation": 8}
-COUNTS |= {"Linear": 4, "Magnitudes": 4, "Results": 4, "Ragged": 2}
+COUNTS |= {"Linear": 4, "Magnitudes": 4, "Results": 4, "Ragged": 2, "Routed": 8, "Projected": 6}
+COUNTS |= {"Indexer": 8, "Picked": 8, "Gathered": 4, "Blocks": 4}
 CASES = [([name], seed) for name, count in COUNTS.items() for seed in range(21, 21 + count)]
 CASES += [(list(COUNTS), seed) for seed in (0, 3, 7, 10, 13, 17, 20)]
+CASES += [([name], seed) for name in ("Branches", "Collected") for seed in range(6)]
 
 
 @pytest.mark.parametrize(

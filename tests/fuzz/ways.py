@@ -10,7 +10,9 @@ from torch._functorch.aot_autograd import aot_function, make_boxed_func
 
 import mla_fx
 from mla_fx import backend, exporting, graph_pass, torch_internals
+from mla_fx.by_example import rolled
 from mla_fx.options import split_options
+from tests.by_example.runs import graphs_run_as_they_are
 from tests.fuzz.cases import Sizes
 from tests.graphs import Function, inductor
 
@@ -36,6 +38,7 @@ def watching(with_the_pass):
     with (
         mock.patch.object(backend, "rewrite_graph", rewrite),
         mock.patch.object(exporting, "rewrite_graph", rewrite),
+        mock.patch.object(rolled, "rewrite_graph", rewrite),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield rewrites, errors
@@ -44,7 +47,7 @@ def watching(with_the_pass):
 def _calls(case, compiled, all_sizes):
     for sizes in all_sizes:
         args = case.arguments(sizes)
-        if 0 in sizes and not _runs_eagerly(case, args):
+        if {0, 1} & {*sizes} and sizes != case.sizes and not _runs_eagerly(case, args):
             continue
         yield args, compiled(*copy.deepcopy(args))
 
@@ -52,7 +55,7 @@ def _calls(case, compiled, all_sizes):
 def _runs_eagerly(case, args):
     try:
         case.function()(*copy.deepcopy(args))
-    except (IndexError, RuntimeError):  # a maximum or a view of no elements
+    except (IndexError, RuntimeError):  # a maximum or a view of no elements; a top-k of too few
         return False
     return True
 
@@ -95,6 +98,11 @@ def compiled(case, codegen=False):
     with inductor(codegen):
         function = _compile(case, dynamic=False)
         yield from _calls(case, function, [case.sizes] * CALLS)
+
+
+def by_example(case):
+    with graphs_run_as_they_are():
+        yield from _calls(case, mla_fx.compile(case.function()), [case.sizes] * 4)
 
 
 def dynamic(case, codegen=False):

@@ -8,18 +8,17 @@ import sys
 
 import torch
 
-from mla_fx.kernels.attention.tilings import tilings
 from mla_fx.lowering.attention_problem import describe
 from mla_fx.lowering.device import Gpu
-from mla_fx.lowering.triton.attention_kernels import compile_kernels, workload_of
-from mla_fx.lowering.triton.attention_launch import layouts_of
-from tests.attention_cases import E2M1, FNUZ, FP8, FP32, MXFP4, make_call
+from mla_fx.lowering.triton.attention_kernels import compile_kernels, tilings_for
+from tests.attention_cases import BF16, E2M1, FNUZ, FP8, FP32, MXFP4, make_call
 
 
 def calls(arch):
     """The widest that the kernels take, since those need the most shared memory."""
     widths = (512, 64)
     fp8 = FNUZ if arch == "gfx942" else FP8
+    records = {"cache": fp8, "scales": (128, FP32), "rope": BF16, "widths": widths, "picks": 64}
     return {
         "decode": make_call([64] * 2, widths=widths),
         "prefill": make_call([64] * 2, [8, 8], widths=widths, paging="indptr", causal=True),
@@ -34,6 +33,8 @@ def calls(arch):
         "mxfp4 with a table": make_call(
             [70, 9], cache=MXFP4, widths=(256, 32), code_table=torch.tensor(E2M1)
         ),
+        "picked records": make_call([64], **records),
+        "picked records, 64 heads": make_call([64], heads=64, **records),
         "tree": make_call([64] * 2, 4, widths=widths, bias=torch.zeros(2, 4, 1, 64)),
         "masked": make_call([64], 4, widths=(512, 128), bias=torch.zeros(1, 1, 1, 64)),
     }
@@ -43,10 +44,10 @@ def main(arch, shared_memory, *names):
     report = {}
     for name in names:
         call = calls(arch)[name]
-        problem, layouts = describe(call), layouts_of(call)
-        candidates = tilings(arch, workload_of(problem, layouts))
+        problem = describe(call)
+        candidates = tilings_for(problem, arch)
         gpu = Gpu(arch, 100, int(shared_memory))
-        fitting = filter(None, (compile_kernels(problem, layouts, gpu, t) for t in candidates))
+        fitting = filter(None, (compile_kernels(problem, gpu, t) for t in candidates))
         kernels = next(fitting, None)
         ptx = kernels and kernels.attend.binary.asm.get("ptx", "")
         report[name] = kernels and {

@@ -42,22 +42,18 @@ CALLS = {
 }
 
 
-def forget_plans():
-    planned.cache_clear()
-    dispatch.launches_seen.cache_clear()
-
-
 def assert_equal(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.sweep
 def test_results_repeat_whatever_fresh_memory_holds(name, device, monkeypatch):
     call, allocator = to_device(CALLS[name](), device), attention_launch.allocator
     monkeypatch.setattr(
         attention_launch, "allocator", lambda *kind: lambda: allocator(*kind)().fill_(fills[-1])
     )
-    monkeypatch.setattr(dispatch, "launches_seen", lambda _: [])
+    monkeypatch.setattr(dispatch, "planned", lambda _: [])
     fills, results = [], []
     for fill in (math.nan, 1e-40) * (20 if device == "cuda" else 1):  # 1e-40 is a plausible index
         fills.append(fill)
@@ -72,7 +68,7 @@ def test_launches_are_reused_only_for_equal_layouts_and_numbers(device):
     later = to_device(make_call([20, 66], cache=FP8, scales="shared", paging="table"), device)
     assert_right(first, run(first, "triton"))
     shifted = torch.cat([later.q_latent.flatten()[:1], later.q_latent.flatten()])[1:]
-    known = dispatch.launches_seen.cache_info().misses
+    known = planned.cache_info().misses
     for changes in (
         {},
         {"scale": 0.3},
@@ -82,10 +78,11 @@ def test_launches_are_reused_only_for_equal_layouts_and_numbers(device):
     ):
         call = later._replace(**changes)
         assert_right(call, run(call, "triton"))
-        assert dispatch.launches_seen.cache_info().misses == known + bool(changes)
+        assert planned.cache_info().misses == known + bool(changes)
         known += bool(changes)
 
 
+@pytest.mark.sweep
 def test_more_q_tiles_than_one_scan_holds(device):
     lengths = [0] * 511 + [40, 90] + [0] * 30 + [7]
     tokens = [int(length > 0) for length in lengths]
@@ -94,6 +91,7 @@ def test_more_q_tiles_than_one_scan_holds(device):
 
 
 @pytest.mark.parametrize("parts", [12, 40, 130])
+@pytest.mark.sweep
 def test_a_q_tile_in_many_splits(parts, device, monkeypatch):
     monkeypatch.setattr(attention_launch, "choose_splits", lambda *_: parts)
     call = to_device(make_call([parts * 64 + 1], heads=15, widths=(32, 0)), device)
@@ -147,7 +145,7 @@ def test_autotuning_keeps_the_answer_and_the_inputs_and_is_remembered(
     assert_right(original, attention(*with_policy(call, "triton", "full", True)))
     assert_equal([t.cpu() for t in call[:4]], list(original[:4]))
     assert len(list(tmp_path.glob("*.json"))) == 1
-    forget_plans()
+    planned.cache_clear()
     monkeypatch.setattr("mla_fx.lowering.triton.autotune.measure", None)
     assert_right(original, attention(*with_policy(call, "triton", "full", True)))
 
@@ -182,7 +180,7 @@ def test_a_cuda_graph_follows_lengths_and_tables_after_its_plan_is_gone(executor
     with torch.cuda.graph(graph):  # which also fails on any synchronisation
         result = run(call, executor)
     for step in range(4):
-        forget_plans()
+        planned.cache_clear()
         torch.cuda.empty_cache()
         call.kv_lens.copy_(torch.randint(0, 401, (3,)))
         call.kv_indices.copy_(torch.randperm(75))
@@ -236,4 +234,4 @@ def test_memory_is_flat_over_10000_steps():
     for length in range(300, 10_300):
         step(length)
     assert torch.cuda.memory_allocated() == before
-    assert dispatch.launches_seen.cache_info().currsize <= PLANS_KEPT
+    assert planned.cache_info().currsize <= PLANS_KEPT

@@ -16,9 +16,10 @@ SHARED_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 @pytest.mark.sweep
 def test_kernels_compile_and_fit(arch):
-    names = ["decode", "prefill", "fp8", "mxfp4", "float32"]
+    names = ["decode", "prefill", "fp8", "mxfp4", "float32", "picked records"]
     names += ["masked"] * (arch in ("sm89", "sm90"))
     names += ["fp8 prefill", "fp8 static cache", "mxfp4 with a table", "tree"] * (arch == "sm90")
+    names += ["picked records, 64 heads"] * (arch == "sm90")
     limit = SHARED_KIB[arch] * 1024
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.attention_targets", arch, str(limit), *names],

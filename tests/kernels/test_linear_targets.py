@@ -32,20 +32,34 @@ PROBLEMS = (
     (256, 7168, 7168, torch.bfloat16, None),
     (40, 7168, 2048, torch.float32, (8,)),
 )
+# tokens, how the weight is stored, type, features
+ROUTED = (
+    (1, "mxfp4", torch.bfloat16, "interleaved sum"),
+    (64, "mxfp4", torch.float16, "grouped halves"),
+    (2048, "mxfp4", torch.bfloat16, "halves"),
+    (16, "kn", torch.bfloat16, "halves"),
+    (2048, "nk", torch.float32, "picks"),
+)
+
+
+def kernels_that_fit(script, arch):
+    """The names of those that it compiles. This process's kernels are interpreted, so it cannot."""
+    pytest.importorskip("triton")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, script, arch]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    used = [line.split() for line in child.stdout.splitlines()]
+    assert max(int(size) for _, size in used) <= TARGETS[arch].shared_memory
+    return {name for name, _ in used}
 
 
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.sweep
 def test_kernels_compile_and_fit(arch):
-    pytest.importorskip("triton")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, __file__, arch]
-    child = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    used = [line.split() for line in child.stdout.splitlines()]
     names = {"portable_kernel", "add_splits_kernel", "dequantize_kernel", "quantize_kernel"}
-    assert {name for name, _ in used} >= names
-    assert max(int(size) for _, size in used) <= TARGETS[arch].shared_memory
+    names |= {"routing_kernel", "weighted_sum_kernel"}
+    assert kernels_that_fit(__file__, arch) >= names
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -85,6 +99,19 @@ def compile_for(gpu):
     yield quantize_launch(empty(64, 64, dtype=torch.bfloat16), "even", gpu.arch)
 
 
+def compile_routed_for(gpu):
+    from mla_fx.lowering.experts_problem import describe
+    from mla_fx.lowering.triton.experts_launch import Plan
+    from mla_fx.ops.experts_call import ExpertLinearCall
+    from tests.expert_cases import operands, with_features
+
+    for tokens, weights, dtype, features in ROUTED:
+        given = with_features(operands(tokens, 4, 2, 64, 64, weights, dtype), features)
+        plan = Plan(describe(ExpertLinearCall(**given)), gpu, search=False)
+        yield from plan.compile(plan.tilings(gluon=True)[0]).launches
+
+
 if __name__ == "__main__":
-    for launch in compile_for(TARGETS[sys.argv[1]]):
+    target = TARGETS[sys.argv[1]]
+    for launch in [*compile_for(target), *compile_routed_for(target)]:
         print(launch.kernel.binary.name, launch.kernel.shared_memory)

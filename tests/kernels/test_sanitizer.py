@@ -7,8 +7,10 @@ import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
-from mla_fx.ops import mxfp4_linear, quantize_mxfp4
+from mla_fx.ops import expert_linear, mxfp4_linear, quantize_mxfp4
+from tests import expert_cases
 from tests.attention_cases import assert_right, run, to_device
 from tests.kernels.test_attention_faults import CALLS
 from tests.linear_cases import BF16, FP32, TOLERANCE, operands, reference
@@ -16,7 +18,7 @@ from tests.numerics import relative_error
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("work", [*CALLS, "linears"])
+@pytest.mark.parametrize("work", [*CALLS, "linears", "experts"])
 def test_compute_sanitizer_finds_no_bad_access(work, monkeypatch):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
@@ -54,7 +56,18 @@ def linears():
         quantize_mxfp4(x)
 
 
+def experts():
+    """With expert numbers out of range, whose rows must read nothing."""
+    for tokens, weights in (3, "mxfp4"), (21, "mxfp4"), (90, "mxfp4"), (21, "kn"):
+        given = expert_cases.operands(tokens, 3, 2, 40, 160, weights)
+        given["experts"][:3, 0] = torch.tensor([3, -4, 10**6])
+        given = expert_cases.with_features(given, "halves sum")
+        out = expert_linear(**tree_map_only(torch.Tensor, torch.Tensor.cuda, given))
+        assert relative_error(out, expert_cases.reference(**given)) < 2 * TOLERANCE[BF16]
+
+
 if __name__ == "__main__":  # under compute-sanitizer
     torch.manual_seed(0)
-    linears() if sys.argv[1] == "linears" else attention(sys.argv[1])
+    others = {"linears": linears, "experts": experts}
+    others.get(sys.argv[1], lambda: attention(sys.argv[1]))()
     torch.cuda.synchronize()

@@ -10,7 +10,9 @@ import torch
 triton = pytest.importorskip("triton")
 
 import mla_fx
+from mla_fx import formats
 from mla_fx.__main__ import main
+from mla_fx.formats import Format
 from mla_fx.kernels.common import (
     launch,
     trials,
@@ -20,7 +22,9 @@ from mla_fx.lowering.triton import (
     attention_kernels,
     attention_plan,
 )
+from tests import expert_cases
 from tests.attention_cases import BF16, FP8, MXFP4, check, make_call
+from tests.kernels import test_expert_kernels
 from tests.kernels.test_linear_kernels import assert_right
 from tests.linear_cases import operands
 
@@ -116,7 +120,7 @@ def test_a_small_disagreement_counts(wrong):
         trials.require_agreement(torch.full((4,), wrong), torch.ones(4))
 
 
-@pytest.mark.parametrize("cache", [BF16, FP8, MXFP4], ids=str)
+@pytest.mark.parametrize("cache", [Format.of(BF16), Format.of(FP8), formats.MXFP4], ids=str)
 def test_the_small_problem_is_a_valid_call(cache, device):
     check(attention_plan._small_call(4, cache, torch.device("cpu")), "torch", device)
 
@@ -136,12 +140,20 @@ def test_todays_linear_kernels_pass(rows, hopper):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 100])
+def test_todays_routed_kernels_pass(tokens, hopper):
+    test_expert_kernels.assert_right(expert_cases.operands(tokens, 4, 2, 256, 512, device="cuda"))
+    assert [*trials._failures.values()] == [""] * 3
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["does not compile", "disagrees"])
 def test_a_broken_attention_kernel_gives_way(fault, hopper, monkeypatch):
     kernel_of, prepare = attention_kernels._kernel_of, attention_plan.prepare
 
-    def off_by_a_scale(problem, gpu, tiling, call):
-        return prepare(problem, gpu, tiling, call._replace(scale=call.scale + tiling.gluon))
+    def off_by_a_scale(problem, gpu, tiling):
+        call = problem.call._replace(scale=problem.call.scale + tiling.gluon)
+        return prepare(problem._replace(call=call), gpu, tiling)
 
     if fault == "disagrees":
         monkeypatch.setattr(attention_plan, "prepare", off_by_a_scale)

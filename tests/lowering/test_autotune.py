@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from mla_fx import disk_cache
-from mla_fx.lowering.linear_problem import describe
+from mla_fx.lowering import dispatch
 from mla_fx.lowering.registry import planned
 from mla_fx.lowering.triton import autotune
-from mla_fx.ops.linear_call import LinearCall
-from mla_fx.ops.policy import Policy
 from tests.linear_cases import BF16, TOLERANCE, operands, reference
 from tests.numerics import relative_error
 
@@ -100,8 +98,10 @@ def test_a_tuned_linear_is_right_and_changes_no_input(device, folder, monkeypatc
     assert len(record["seconds"]) > 1 and min(record["seconds"]) > 0
     path.write_text(json.dumps({**record, "best": 1}))
     planned.cache_clear()
+    known = []
+    monkeypatch.setattr(dispatch, "planned", lambda _: known)
     assert relative_error(tuned_linear(*args), reference(*args)) < TOLERANCE[BF16]
-    _, plan = planned("linear", describe(LinearCall(*args)), Policy("triton", autotune=True))
+    ((_, plan),) = known
     assert plan.schedule.tiling == plan.candidates()[1]
 
 

@@ -39,24 +39,24 @@ FAMILIES = {
     "mistral4": _DEEPSEEK,
     "youtu": {},
 }
+SIZES = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": False,
+}
 
 
 def small_model(family, dtype=torch.float32, attention="sdpa", **settings):
-    sizes = {
-        "vocab_size": 128,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 4,
-        "q_lora_rank": 32,
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": None,
-        "initializer_range": 0.1,
-        "tie_word_embeddings": False,
-    }
-    config = transformers.AutoConfig.for_model(family, **{**sizes, **FAMILIES[family], **settings})
+    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **settings})
     mapping = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = (
         transformers.AutoModelForCausalLM
@@ -74,3 +74,13 @@ def left_padded(batch=2, length=24):
     mask = torch.ones(batch, length, dtype=torch.long)
     mask[0, : length // 2] = 0
     return {"input_ids": torch.randint(3, 128, (batch, length)) * mask, "attention_mask": mask}
+
+
+VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
+SPARSE = {"deepseek_v32": (5, 18), "glm_moe_dsa": (5, 27), "axk2": (5, 27), "hy_v4": (5, 27)}
+
+
+def sparse_model(family, **changes):
+    sizes = SIZES | {"num_hidden_layers": 1, "index_topk": 8, "index_n_heads": 2}
+    settings = transformers.AutoConfig.for_model(family, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(settings).float().eval()

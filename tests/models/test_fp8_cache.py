@@ -19,6 +19,7 @@ def parts(tokens, device="cpu"):
 
 
 @pytest.mark.parametrize("scales", ["token", "tensor"])
+@pytest.mark.sweep
 def test_generate_reads_the_fp8_buffer_in_the_kernel(scales, device):
     model, prompt = small_model("deepseek_v3", num_hidden_layers=1).to(device), left_padded()
     caches = [FP8Cache(model.config, 32, scales=scales) for _ in range(2)]
@@ -72,8 +73,6 @@ def test_beams_and_reset(scales):
 def test_bad_input():
     with pytest.raises(ValueError, match="'llama' model caches none"):
         FP8Cache(transformers.AutoConfig.for_model("llama"), 8)
-    with pytest.raises(ValueError, match="caches none"):
-        FP8Cache(transformers.AutoConfig.for_model("deepseek_v32"), 8)
     with pytest.raises(ValueError, match="Choices"):
         FP8Cache(config(), 8, scales="block")
     with pytest.raises(ValueError, match="max_cache_len"):

@@ -97,6 +97,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.sweep
 def test_a_compiled_model_stops_compiling(name, device):
     attention = "eager" if name == "sampling" else "sdpa"
     model = small_model("deepseek_v3", attention=attention, num_hidden_layers=1).to(device)

@@ -102,6 +102,37 @@ def test_code_that_reads_the_weight_is_fused_again(layer, device):
     assert compiled.ops == {"linear": 1} and torch.equal(compiled.output, layer(x))
 
 
+WRITES = [
+    lambda layer: layer.weight.add_(1),
+    lambda layer: layer.weight.data.copy_(torch.ones(24, 64)),
+    lambda layer: layer.weight.detach().T[:3].zero_(),
+    lambda layer: layer.weight.chunk(2)[1].__setitem__(0, 1),
+    lambda layer: torch.mul(layer.weight, 2, out=layer.weight),
+    lambda layer: nn.init.normal_(layer.weight),
+    lambda layer: setattr(layer.weight, "data", layer.weight * 2),
+    lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight * 2)),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_the_weight_raises(write, mode, layer):
+    with mode(), pytest.raises(RuntimeError, match="cannot be changed"):
+        write(layer)
+
+
+def test_the_weight_reads_as_any_tensor(layer):
+    weight = layer.weight
+    for copied in weight.clone(), weight.float(), copy.deepcopy(weight), weight + 0:
+        assert type(copied) is torch.Tensor and torch.equal(copied.mul_(2), 2 * weight.to(copied))
+    assert torch.equal(pickle.loads(pickle.dumps(weight)), weight) and repr(weight)
+    assert torch.equal(nn.Parameter(weight).data, weight)
+    x = torch.ones(64).to(weight).requires_grad_()
+    with torch.enable_grad():
+        nn.functional.linear(x, weight)[0].backward()
+    assert torch.equal(x.grad, weight[0])
+
+
 def test_autocast(layer, device):
     x = torch.randn(3, 64, device=device)
     assert layer(x).dtype == FP32

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from mla_fx import MlaFxWarning
 from mla_fx.nn import MXFP4Linear, load_checkpoint
 from tests.linear_cases import BF16, TOLERANCE, packed, reference
 from tests.numerics import relative_error
@@ -36,6 +37,11 @@ PRODUCERS = {
         "up.bias": b,
     },
     "gpt-oss": lambda c, s, b: {"up_blocks": blocks(c), "up_scales": s, "up_bias": b},
+    "DeepSeek-V4": lambda c, s, b: {
+        "up.weight": c.view(torch.int8),
+        "up.scale": s.view(torch.float8_e8m0fnu),
+        "up.bias": b,
+    },
     "native types": lambda c, s, b: {
         "up.weight": c.view(torch.float4_e2m1fn_x2),
         "up.weight_scale": s.view(torch.float8_e8m0fnu),
@@ -147,6 +153,7 @@ FAULTS = {
     "embed.weight has shape": {"embed.weight": torch.zeros(11, 64)},
     "embed.weight is .* other than MXFP4": {"embed.weight": zeros(10, 64, dtype=torch.float8_e5m2)},
     "checkpoint lacks embed.weight": {"embed.weight": None},
+    "ties head.weight to a weight that differs": {"head.weight": torch.zeros(10, 64).to(BF16)},
     "model lacks extra": {"extra": torch.zeros(1)},
 }
 
@@ -164,8 +171,73 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(message):
 def test_without_strict_the_rest_loads():
     parts, tensors = checkpoint()
     model = Model()
-    load_checkpoint(model, tensors | {"extra": torch.zeros(1)}, strict=False)
+    draft = {"draft.weight": zeros(4, 16), "draft.weight_scale": zeros(4, 1)}
+    assert load_checkpoint(model, tensors | draft | {"extra": zeros(1)}, strict=False) == ["up"]
     assert_loaded(model, parts, tensors, "cpu")
+
+
+def test_missing_keys_are_never_passed_over_in_silence():
+    tensors = checkpoint()[1]
+    del tensors["embed.weight"]
+    with pytest.raises(ValueError, match=r"lacks embed\.weight, head\.weight$"):
+        load_checkpoint(Model(), tensors)
+    with pytest.warns(MlaFxWarning, match=r"embed\.weight"):
+        load_checkpoint(Model(), tensors, strict=False)
+
+
+def test_nothing_is_left_on_the_meta_device():
+    with torch.device("meta"):
+        model = Model()
+        model.embed.register_buffer("table", torch.ones(3), persistent=False)
+    with pytest.raises(ValueError, match=r"no values for embed\.table"):
+        load_checkpoint(model, checkpoint()[1])
+    assert type(model.up) is nn.Linear and model.embed.weight.is_meta
+
+
+def test_a_layer_alone_takes_e8m0_scales_as_bytes():
+    codes, scales = packed(24, 64)
+    layer = MXFP4Linear(64, 24, bias=False)
+    load_checkpoint(layer, {"codes": codes, "scales": scales.view(torch.float8_e8m0fnu)})
+    assert torch.equal(layer.scales, scales)
+
+
+def index_of(*files):
+    return json.dumps({"weight_map": dict(enumerate(files))})
+
+
+INDEX, SHARD = "model.safetensors.index.json", "model-00001-of-00001.safetensors"
+# The file with the weights, and what lies beside it. None is a file with other tensors.
+FOLDERS = [
+    ("model.safetensors", {INDEX: index_of("gone.safetensors"), "other.safetensors": None}),
+    ("model.safetensors", {INDEX: "{"}),
+    ("model.safetensors", {"consolidated.safetensors": None, "model.fp16.safetensors": None}),
+    (SHARD, {INDEX: "\ufeff" + index_of(SHARD), "model.safetensors": None}),
+    (SHARD, {INDEX: index_of("model-00001-of-00002.safetensors"), "other.safetensors": None}),
+    ("mine.safetensors", {"._mine.safetensors": "macOS", "adapter_model.safetensors": None}),
+    ("consolidated.safetensors", {}),
+]
+
+
+@pytest.mark.parametrize("weights, beside", FOLDERS)
+def test_folders_as_people_have_them(weights, beside, tmp_path, monkeypatch):
+    parts, tensors = checkpoint()
+    (folder := tmp_path / "my [model]").mkdir()
+    save_file(tensors, folder / weights)
+    for name, text in beside.items():
+        if text is None:
+            save_file({"up.weight": torch.zeros(1)}, folder / name)
+        else:
+            (folder / name).write_text(text, "utf-8")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    load_checkpoint(model := Model(), "~/my [model]")
+    assert_loaded(model, parts, tensors, "cpu")
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]", '{"weight_map": {"a": 1}}', index_of()])
+def test_a_damaged_index_is_named(text, tmp_path):
+    (tmp_path / INDEX).write_text(text)
+    with pytest.raises(ValueError, match=INDEX):
+        load_checkpoint(Model(), tmp_path)
 
 
 def test_missing_and_cut_files(tmp_path):

@@ -8,7 +8,7 @@ from mla_fx.errors import ExecutorError
 from mla_fx.ops import mla_attention
 from mla_fx.ops.attention import attention
 from mla_fx.ops.attention_call import AttentionCall
-from tests.attention_cases import FP8, MXFP4, assert_right, make_call, to_device
+from tests.attention_cases import BF16, FP8, FP32, MXFP4, assert_right, make_call, to_device
 
 POSITIONAL = *AttentionCall._fields[:4], "qo_indptr", "kv_indptr", "kv_indices"
 
@@ -59,6 +59,37 @@ def test_each_form_of_mxfp4_cache(device):
     typed = {n: getattr(call, n).view(torch.float4_e2m1fn_x2) for n in POSITIONAL[2:4]}
     joint = torch.cat(pair, 2).view(torch.float8_e8m0fnu)
     assert_right(call, mla_attention(**keywords(call) | typed, kv_scale=joint, return_lse=True))
+
+
+def test_picks_from_records_of_bytes(device):
+    call = ragged(device, cache=FP8, scales=(32, FP32), rope=BF16, picks=9)
+    fields = call.latent_cache, call.latent_scale, call.rope_cache
+    records = torch.cat([field.contiguous().view(torch.uint8) for field in fields], 2)
+    codes, scales, rope = records.split([64, 8, 64], 2)
+    views = {"latent_cache": codes.view(FP8), "rope_cache": rope.view(BF16)}
+    given = keywords(call) | views | {"kv_scale": scales.view(FP32), "indices": call.indices}
+    assert_right(call, mla_attention(**given, return_lse=True))
+
+
+def test_one_tensor_of_block_scales_serves_both_parts(device):
+    call = ragged(device, cache=FP8, scales=(32, torch.uint8))
+    joint = torch.cat([call.latent_scale, call.rope_scale], 2)
+    assert_right(call, mla_attention(**keywords(call), kv_scale=joint, return_lse=True))
+
+
+@pytest.mark.parametrize(
+    "blocks, message",
+    [
+        ([5], "kv_scale has 5 blocks for 96 columns"),
+        ([4, 1], "kv_scale[0] has 4 blocks for 64 columns"),
+    ],
+)
+def test_blocks_of_another_size_are_refused(blocks, message, device):
+    scales = [torch.ones(7, 16, count, device=device) for count in blocks]
+    with pytest.raises(ValueError, match=re.escape(message)):
+        mla_attention(
+            **keywords(ragged(device, cache=FP8)), kv_scale=scales if scales[1:] else scales[0]
+        )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -112,6 +143,8 @@ BAD = [
     ("kv_indptr", lambda t: t[1:], "kv_indptr has the shape [3], not [4]"),
     ("kv_indices", lambda t: t[None], "kv_indices has the shape [1, 5]"),
     ("kv_lens", lambda t: t.tolist(), "kv_lens is a list"),
+    ("indices", lambda _: torch.ones(6, 4), "indices is torch.float32"),
+    ("indices", lambda _: torch.ones(3, 4).int(), "indices has the shape [3, 4], not [6, picks]"),
     ("scale", torch.tensor, "scale is a Tensor, not a number"),
     ("kv_scale", lambda _: torch.ones(7), "kv_scale has the shape [7], not [7, 16]"),
     ("kv_scale", lambda _: (1.0, 2.0, 3.0), "kv_scale has 3 items"),

@@ -160,8 +160,10 @@ def test_log_sum_exp_as_a_second_output(name):
     assert rewritten(f, *inputs()).calls("attention")[0]["return_lse"]
 
 
-def test_dynamic_sizes_compile_once():
-    compiled = torch.compile(attend, backend="mla_fx", dynamic=True)
+def test_dynamic_sizes_compile_once(device):
+    # Unless an executor is forced, a GPU judges a float32 toy again once it has grown.
+    options = {"mla_fx.executor": "triton" if device == "cuda" else "auto"}
+    compiled = torch.compile(attend, backend="mla_fx", dynamic=True, options=options)
     try:
         for batch, length in ((3, 17), (5, 18), (2, 700), (9, 2)):
             q, kv = torch.randn(batch, H, D), torch.randn(batch, length, D)
@@ -195,7 +197,7 @@ LOOK_ALIKES = {
     "values of another request": ("different tensors", lambda s, kv: s.softmax(-1) @ kv.flip(0)),
     "cache overwritten": ("different tensors", lambda s, kv: s.softmax(-1) @ overwrite(kv)),
     "weights returned": ("used elsewhere", lambda s, kv: (s.softmax(-1) @ kv, s.softmax(-1))),
-    "maximum returned": ("used elsewhere", lambda s, kv: (s.softmax(-1) @ kv, s.amax(-1))),
+    "mean returned": ("used elsewhere", lambda s, kv: (s.softmax(-1) @ kv, s.mean(-1))),
     "other logits' lse": (
         "used elsewhere",
         lambda s, kv: (s.softmax(-1) @ kv, (2 * s).logsumexp(-1)),

@@ -75,6 +75,7 @@ def test_a_long_prompt_stays_expanded():
     refused(by_cat, *inputs(tokens=KEYS), because="times the FLOPs")
 
 
+@pytest.mark.sweep
 def test_the_choice_follows_the_sizes_of_a_dynamic_graph():
     explain = mla_fx.explain(by_cat, dynamic=True)
     counts = [

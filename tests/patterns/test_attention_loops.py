@@ -161,6 +161,47 @@ def test_queries_computed_inside_the_loop():
     merged(f, torch.randn(B, H, 9), torch.randn(9, D) / 3, torch.randn(B, L, D), products=B)
 
 
+@pytest.mark.parametrize("spelling", ["read", "computed", "projected"])
+def test_a_loop_over_heads_reads_the_cache_once(spelling):
+    def f(q, kv, up):
+        outputs = []
+        for h in range(H):
+            if spelling == "projected":
+                keys, values = (kv[..., :C] @ up[h]).split([D, 8], -1)
+                outputs.append((q[:, h, None] @ keys.mT * SCALE).softmax(-1) @ values)
+            else:
+                own = q[:, h, None]
+                outputs.append(attend(own if spelling == "read" else own.sin(), kv))
+        return torch.cat(outputs, 1)
+
+    args = torch.randn(B, H, D), torch.randn(B, 200, D), torch.randn(H, C, D + 8) / C**0.5
+    (call,) = merged(f, *args, products=2 * (spelling == "projected")).calls("attention")
+    assert (call["requests"], *call["q_latent"].meta["val"].shape[:2]) == (B, B, H)
+
+
+@pytest.mark.parametrize("step", [2, 3, 0], ids=["causal", "with gaps", "each from the start"])
+def test_a_loop_over_chunks_of_queries(step):
+    def f(q, kv):
+        outputs = []
+        for n in range(3):
+            last_seen = torch.arange(2, device=q.device)[:, None, None] + 5 + step * n
+            scores = q[:, 2 * n : 2 * n + 2] @ kv[:, None].mT * SCALE
+            hidden = torch.arange(L, device=q.device) > last_seen
+            outputs.append(scores.masked_fill(hidden, NEG).softmax(-1) @ kv[:, None, :, :C])
+        return torch.cat(outputs, 1)
+
+    (call,) = merged(f, torch.randn(B, 6, H, D), torch.randn(B, L, D)).calls("attention")
+    assert (call["requests"], call["causal"]) == (B, step != 3)
+
+
+def test_heads_that_scale_the_cache_differently_keep_their_own_scales():
+    def f(q, kv, scales):
+        return torch.stack([attend(q[h], kv * scales[h]) for h in range(2)])
+
+    args = torch.randn(2, H, D), torch.randn(L, D), torch.rand(2, L, 1)
+    rewritten(f, *args, count=2)
+
+
 def test_iterations_that_differ_stay_apart():
     def f(q, kv):
         return torch.stack([attend(q[i] * (i + 1), kv[i]) for i in range(B)])
@@ -178,7 +219,7 @@ def test_iterations_that_need_each_other_stay_apart():
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_branch_on_the_offsets_points_to_the_op(fullgraph):
+def test_a_branch_on_the_offsets_points_to_tracing_by_example(fullgraph):
     def f(q, kv, indptr):
         out = q.new_zeros(B, H, C)
         for i in range(B):
@@ -189,4 +230,4 @@ def test_a_branch_on_the_offsets_points_to_the_op(fullgraph):
 
     args = torch.randn(B, H, D), torch.randn(90, D), torch.tensor([0, 7, 7, 90])
     report = compile_and_run(f, *args, fullgraph=fullgraph).report
-    assert any("mla_fx.ops.mla_attention" in miss.reason for miss in report.misses), report
+    assert any("mla_fx.compile" in miss.reason for miss in report.misses), report

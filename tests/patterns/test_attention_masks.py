@@ -47,6 +47,9 @@ ALLOWED = {
     "negated lengths": ({"kv_lens"}, lambda n: ~(keys() + 1 > n)),
     "last position": ({"kv_lens"}, lambda n: n.int() - 1 >= keys()),
     "tril": ({"causal"}, lambda n: torch.ones(T, L, dtype=torch.bool).tril(L - T)),
+    "triu": ({"causal"}, lambda n: ~torch.ones(T, L, dtype=torch.bool).triu(L - T + 1)),
+    "or with false": ({"kv_lens"}, lambda n: torch.zeros(L, dtype=torch.bool) | (keys() < n)),
+    "or with true": (RANGE, lambda n: torch.ones(L, dtype=torch.bool) | (keys() < n)),
     "tril of floats": ({"causal"}, lambda n: torch.ones(T, L).tril(L - T) != 0),
     "top left": ({"causal", "kv_lens"}, lambda n: keys() <= tokens()),
     "causal lengths": (

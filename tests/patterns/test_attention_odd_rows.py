@@ -77,6 +77,10 @@ def divided_after_clearing(s, v, bias, hidden):
     return e.masked_fill(hidden, 0) @ v / e.sum(-1, True)
 
 
+def test_weights_that_are_cleared_before_their_sum_divides_them():
+    rewritten(*program(divided_after_clearing, (2, (0, 0, 3), torch.nan)))
+
+
 def cleared_key_by_key(s, v, bias, hidden):
     e = (s + bias).exp().nan_to_num()
     return e / e.sum(-1, True) @ v
@@ -95,7 +99,6 @@ def scaled_away(s, v, bias, hidden):
 @pytest.mark.parametrize(
     ("because", "attention"),
     [
-        ("zeroed before", divided_after_clearing),
         ("key by key", cleared_key_by_key),
         ("show a finite fill", two_fills),
         ("scaled until", scaled_away),

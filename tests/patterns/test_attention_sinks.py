@@ -42,6 +42,21 @@ def divided_last(s, z, v):
     return (s - shift).exp() @ v / denominator(s, z, shift)
 
 
+def lse(s):
+    return s.logsumexp(-1, keepdim=True)
+
+
+def by_a_stacked_lse(s, z, v):
+    total = torch.stack([lse(s), z]).logsumexp(0)
+    total[total == NEG] = torch.inf
+    return (s - total).exp() @ v
+
+
+def floored(s, z, v, floor=-1e30):
+    shift = peak(s).clamp(min=floor)
+    return (s - shift).exp() @ v / ((z - shift).exp() + (s - shift).exp().sum(-1, True))
+
+
 SPELLINGS = {
     "last column": lambda s, z, v: appended(s, z).softmax(-1)[..., :-1] @ v,
     "first column": lambda s, z, v: appended(z, s).softmax(-1)[..., 1:] @ v,
@@ -52,12 +67,39 @@ SPELLINGS = {
     "in the sum only": lambda s, z, v: weights(s, z, peak(s)) @ v,
     "divided last": divided_last,
     "by the log-sum-exp": lambda s, z, v: (s - appended(s, z).logsumexp(-1, True)).exp() @ v,
+    "a floor under the maximum": floored,
+    "a floor under both": lambda s, z, v: weights(s, z, peak(s).maximum(z).clamp_min(-1e30)) @ v,
+    "computed": lambda s, z, v: weights(s, y := z.sigmoid() * 6, peak(s).maximum(y)) @ v,
+    "logaddexp": lambda s, z, v: (s - torch.logaddexp(lse(s), z)).exp() @ v,
+    "first in logaddexp": lambda s, z, v: (s - torch.logaddexp(z, lse(s))).exp() @ v,
+    "stacked on the log-sum-exp": by_a_stacked_lse,
+    "sigmoid": lambda s, z, v: (s.softmax(-1) * (lse(s) - z).sigmoid()) @ v,
+    "sigmoid written out": lambda s, z, v: (s.softmax(-1) / (1 + (z - lse(s)).exp())) @ v,
 }
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
     assert "sink" in rewritten(*with_sink(SPELLINGS[name])).report.rewrites[0].details
+
+
+SHARES = {
+    "sigmoid": lambda total, z: (total - z).sigmoid(),
+    "logaddexp": lambda total, z: (total - torch.logaddexp(total, z)).exp(),
+}
+
+
+@pytest.mark.parametrize("name", SHARES)
+def test_a_sink_that_rescales_the_output(name):
+    def attention(s, z, v):
+        out = (s - lse(s)).exp() @ v * SHARES[name](lse(s), z)
+        return out.masked_fill(lse(s) == NEG, 0)
+
+    program = with_sink(attention)
+    result = compile_and_run(*program)
+    assert result.ops["attention"] == 1
+    assert not result.ops["bmm"]
+    assert error_against_eager(result.output, *program) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize("counts", [True, False], ids=["with the sink", "of the keys"])
@@ -94,6 +136,14 @@ LOOK_ALIKES = {
         "used elsewhere",
         lambda s, z, v: (SPELLINGS["last column"](s, z, v), appended(s, z + 1).logsumexp(-1)),
     ),
+    "a floor among the scores": ("", lambda s, z, v: floored(s, z, v, floor=200.0)),
+    "the sink's share": ("", lambda s, z, v: (s.softmax(-1) * (z - lse(s)).sigmoid()) @ v),
+    "the maximum in the sigmoid": (
+        "",
+        lambda s, z, v: (s.softmax(-1) * (peak(s) - z).sigmoid()) @ v,
+    ),
+    "the larger for the sum": ("", lambda s, z, v: (s - lse(s).maximum(z)).exp() @ v),
+    "logaddexp2": ("", lambda s, z, v: (s - torch.logaddexp2(lse(s), z)).exp() @ v),
     "taken from the scores": (
         "from the scores",
         lambda s, z, v: weights(s, s.mean(-1, True), peak(s)) @ v,

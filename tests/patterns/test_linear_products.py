@@ -79,7 +79,6 @@ BATCHED = {
     "one input for all": (lambda x, w, i: x[0].expand(3, M, K).bmm(w.mT), ()),
     "one weight for all": (lambda x, w, i: x.bmm(w[1].T.expand(3, K, N)), ()),
     "einsum": (lambda x, w, i: torch.einsum("mek,enk->men", x.transpose(0, 1), w), ()),
-    "an expert for each row": (lambda x, w, i: torch.einsum("mk,mnk->mn", x[0], w[i]), {"index"}),
     "chosen rows": (lambda x, w, i: x @ w[0][i].T, {"index"}),
 }
 
@@ -93,14 +92,6 @@ def test_batched_weights(name, device):
 
     x, chosen = torch.randn(3, M, K, device=device).to(BF16), torch.tensor(CHOSEN, device=device)
     assert_fused(fn, x, *packed(3, N, K, device=device), chosen, left=left)
-
-
-def test_experts_gathered_while_packed(device):
-    def fn(x, codes, scales, chosen):
-        return torch.einsum("menk,mk->men", dequantize(codes[chosen], scales[chosen]).to(BF16), x)
-
-    x, chosen = torch.randn(3, K, device=device).to(BF16), torch.tensor(CHOSEN, device=device)
-    assert_fused(fn, x, *packed(3, N, K, device=device), chosen.view(3, 2), left={"index"})
 
 
 def test_a_weight_and_a_product_with_other_users(device):

@@ -79,11 +79,12 @@ def test_a_loop_over_windows_that_overlap():
 
 
 def test_a_loop_that_cannot_merge_matches_each_site_at_most_twice():
-    def f(q, kv):
-        return [attend(q[i], kv) for i in range(len(q))]
+    def f(q, kv, scales):
+        return [attend(q[i], kv.float() * scales[i]) for i in range(len(q))]
 
+    args = torch.randn(8, H, D), torch.randn(L, D).to(torch.float8_e4m3fn), torch.rand(8, L, 1)
     with mock.patch.object(loops, "match_attention", wraps=loops.match_attention) as match:
-        rewritten(f, torch.randn(8, H, D), torch.randn(L, D), count=8)
+        rewritten(f, *args, count=8)
     assert match.call_count <= 2 * 8
 
 

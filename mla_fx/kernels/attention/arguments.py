@@ -1,32 +1,18 @@
 """What the attention kernels receive: the same `Arguments` and `Variant` for each of them."""
 
+import collections
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from mla_fx.formats import Format
+from mla_fx.ops.attention_call import READ_BY_KERNELS
 
-class Tensors(NamedTuple):
-    """One thing for each tensor, such as its pointer or its strides. None where it is absent."""
-
-    q_latent: Any
-    q_rope: Any
-    latent: Any
-    rope: Any
-    qo_indptr: Any
-    kv_indptr: Any
-    kv_stops: Any
-    kv_indices: Any
-    kv_lens: Any
-    key_starts: Any
-    key_ends: Any
-    bias: Any
-    keep_scores: Any
-    row_scale: Any
-    latent_scale: Any
-    rope_scale: Any
-    code_table: Any
+# One thing for each tensor of the call, such as its pointer or strides. None where it is absent.
+Tensors: Any = collections.namedtuple("Tensors", READ_BY_KERNELS)  # type: ignore[misc]
 
 
 class Results(NamedTuple):
@@ -40,23 +26,22 @@ class Sizes(NamedTuple):
 
     requests: Any
     tokens: Any
-    tokens_each: Any  # without qo_indptr
+    tokens_each: Any  # without qo_indptr; 1 with indices
     entries: Any  # of the page table
     entries_each: Any  # without kv_indptr
     pages: Any
     page_size: Any
-    bias_tokens: Any
-    bias_heads: Any
-    q_tiles: Any
-    splits: Any  # of each Q tile, under split-KV
-    groups: Any  # of CTAs, under stream-K
-    slots: Any  # for partial results
+    picks: Any
     scale: Any
+    q_tiles: Any = 0
+    splits: Any = 1  # of each Q tile, under split-KV
+    groups: Any = 0  # of CTAs, under stream-K
+    slots: Any = 0  # for partial results
 
 
 class Arguments(NamedTuple):
-    ptr: Tensors
-    stride: Tensors
+    ptr: Any  # `Tensors`
+    stride: Any
     size: Sizes
     result: Results
 
@@ -68,21 +53,22 @@ class Tiling(NamedTuple):
     keys: int  # that it reads in one step
     columns: int  # of the latent part in one product
     warps: int
-    stages: int
+    stages: int  # in `hopper/wide.py`, the tiles that are scored at once
     gluon: bool = False  # a key loop from `hopper`
     group_size: int = 1  # CTAs that take the same KV tiles for different rows, and so share L2
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ResultVariant:
     """The compile-time constants that the combine kernel depends on."""
 
     heads: int
     latent_width: int
-    rows: int
-    group_size: int
+    rows: int = 0
+    group_size: int = 1
     stream_k: bool
     nan_if_empty: bool
+    max_logit: bool
     cuda_arch: int  # 90 for sm90; 0 where there is no PTX
 
     @property
@@ -90,41 +76,88 @@ class ResultVariant:
         return triton.next_power_of_2(self.latent_width)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Variant(ResultVariant):
     """All compile-time constants."""
 
     rope_width: int
-    q_format: str  # "float", "e4m3fn" or "e4m3fnuz"
-    cache_format: str  # those, or "mxfp4"
+    query: Format
+    latent: Format
+    rope: Format
+    one_scale: bool  # the rope part's scores have the same factor as the latent part's
     word_bits: int  # a quantized cache is loaded in words of 8 or 16 bits; else 0
+    aligned: bool  # so that tiles are copied asynchronously, 16 bytes at a time
     dot_dtype: Any
     dot_precision: str
+    paged: bool
     page_size: int  # 0: known only at run time
     one_page_each: bool
-    latent_scale: str | None  # "tensor", "token" or "block"
-    rope_scale: str | None
-    one_scale: bool  # the rope part has the latent part's scale
-    bias_by_row: bool
-    bias_group: int  # so many adjacent rows are one token's, and have the same bias
+    one_token_each: bool
+    sparse: bool  # each token counts as a request, whose keys are its picks
+    bias: str | None  # what it varies over besides the request: "key", "token" too, or any "row"
     keep_by_row: bool
     windows: bool  # the tokens of a request may see ranges of keys with gaps between them
     causal: bool
     torch_indexing: bool
-    keys: int
-    columns: int
-    warps: int
-    stages: int
-    gluon: bool
     has_prepass: bool  # a kernel writes the Q tiles' costs; else they follow from lengths
-    one_q_tile_each: bool
     code_table: bool
+    keys: int = 0
+    columns: int = 0
+    warps: int = 0
+    stages: int = 0
+    gluon: bool = False
     any_values: bool = False  # see `for_any_values`
+
+    def tiled(self, tiling: Tiling) -> "Variant":
+        group_size = tiling.group_size if self.stream_k else 1
+        return dataclasses.replace(self, **tiling._replace(group_size=group_size)._asdict())
+
+    @property
+    def one_q_tile_each(self) -> bool:
+        return self.one_token_each and self.heads <= self.q_tile_rows
+
+    @property
+    def has_bias(self) -> bool:
+        """Padding among the picks counts as a bias of minus infinity."""
+        return self.sparse or self.bias is not None
+
+    @property
+    def has_key_bias(self) -> bool:
+        return self.has_bias and not self.bias_by_row
+
+    @property
+    def token_scales(self) -> int:
+        return (self.latent.group == "token") + (self.rope.group == "token" and not self.one_scale)
+
+    @property
+    def in_pieces(self) -> "Variant":
+        return dataclasses.replace(self, columns=128)
+
+    @property
+    def chunk_words(self) -> int:
+        return self.chunk_columns // self.planes
+
+    @property
+    def rope_words(self) -> int:
+        return self.rope_columns // self.rope_planes
+
+    @property
+    def bias_by_row(self) -> bool:
+        return self.bias in ("token", "row")
+
+    @property
+    def bias_group(self) -> int:
+        """So many adjacent rows are one token's, and have the same bias."""
+        return math.gcd(self.heads, self.rows) if self.bias == "token" else 1
 
     @property
     def planes(self) -> int:
         """Values in a word. Plane i of a tile holds value i of every word."""
-        return max(self.word_bits // (4 if self.cache_format == "mxfp4" else 8), 1)
+        return max(self.word_bits // self.latent.bits, 1)
+
+    @property
+    def rope_planes(self) -> int:
+        return self.planes if self.rope.bits <= 8 else 1
 
     @property
     def narrow(self) -> bool:
@@ -142,8 +175,8 @@ class Variant(ResultVariant):
 
     @property
     def shifted(self) -> bool:
-        """See `formats.SHIFT`."""
-        suits = self.narrow and self.cache_format == "mxfp4" and self.dot_dtype == tl.bfloat16
+        """See `planes.SHIFT`."""
+        suits = self.narrow and self.latent.bits == 4 and self.dot_dtype == tl.bfloat16
         return suits and not self.any_values
 
     @property
@@ -163,7 +196,7 @@ class Variant(ResultVariant):
     @property
     def keys_in_pairs(self) -> bool:
         """For the scores, plane i holds word i of every two. That saves FP8 a permutation."""
-        return self.narrow and self.cache_format == "e4m3fn"
+        return self.narrow and self.latent.element == "float8_e4m3fn"
 
     @property
     def word_dtype(self) -> Any:
@@ -175,11 +208,12 @@ class Variant(ResultVariant):
 
     @property
     def chunks(self) -> int:
-        return triton.cdiv(self.latent_width, self.chunk_columns)
+        is_wide = self.gluon and not self.narrow  # its pieces must fill its chunks
+        return triton.cdiv(self.padded_width if is_wide else self.latent_width, self.chunk_columns)
 
     @property
     def rope_columns(self) -> int:
-        return max(triton.next_power_of_2(self.rope_width), 16 * self.planes)
+        return max(triton.next_power_of_2(self.rope_width), 16 * self.rope_planes)
 
     @property
     def q_tile_rows(self) -> int:
@@ -192,7 +226,9 @@ class Variant(ResultVariant):
 
     @property
     def for_results(self) -> ResultVariant:
-        return ResultVariant(*(getattr(self, f.name) for f in dataclasses.fields(ResultVariant)))
+        return ResultVariant(
+            **{name: getattr(self, name) for name in ResultVariant.__annotations__}
+        )
 
     @property
     def for_any_values(self) -> "Variant":

@@ -10,14 +10,8 @@ import triton.language as tl
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.results import write_lse, write_output
 from mla_fx.kernels.attention.softmax import exp_below
-from mla_fx.kernels.attention.workspace import (
-    RECORD,
-    STATS,
-    partials,
-    pdl_wait,
-    records,
-    stats,
-)
+from mla_fx.kernels.attention.workspace import RECORD, STATS, partials, records, stats
+from mla_fx.kernels.common.pdl import pdl_wait
 
 ROWS = tl.constexpr(4)  # one for each warp, so that no sum crosses warps
 MANY_SPLITS = tl.constexpr(48)  # up to here wide steps are faster, even several in a row
@@ -72,13 +66,13 @@ def _merge(
             top = new_top
         if_empty = float("nan") if v.nan_if_empty else 0.0
         write_output(a, first_row + row, column, row < rows, sums, 1.0, total, if_empty, v)
-        write_lse(a, first_row + row, (row < rows) & (left_column == 0), top, total)
+        write_lse(a, first_row + row, (row < rows) & (left_column == 0), top, total, v)
 
 
 @triton.jit
 def combine_kernel(a: Arguments, v: tl.constexpr) -> None:
     """Grid axis 0 is a Q tile, or a stream-K CTA that continued one. Axis 1 shares its steps."""
-    pdl_wait(v)
+    pdl_wait(v.cuda_arch)
     first_step, ctas = tl.program_id(1), tl.num_programs(1)
     if v.stream_k:
         group, rank = tl.program_id(0) // v.group_size, tl.program_id(0) % v.group_size

@@ -23,6 +23,7 @@ class Request(NamedTuple):
     entries: Any
     length: Any  # int64, as given
     end: Any  # the length, cut to what the pages hold
+    start: Any  # with `end`, the keys that a token may pick
 
 
 @triton.jit
@@ -75,7 +76,8 @@ def read_request(a: Arguments, number: tl.tensor) -> Request:
     position = clamp(number, 0, a.size.requests - 1)
     real = position == number
     if a.ptr.qo_indptr is None:
-        first_token, tokens = number * a.size.tokens_each, a.size.tokens_each
+        tokens = a.size.tokens_each if a.ptr.indices is None else a.size.tokens // a.size.requests
+        first_token = number * tokens
     else:
         first_token = first_token_of(a, number)
         tokens = tl.maximum(first_token_of(a, number + 1) - first_token, 0)
@@ -96,12 +98,34 @@ def read_request(a: Arguments, number: tl.tensor) -> Request:
         length = tl.load(a.ptr.kv_lens + position.to(tl.int64) * a.stride.kv_lens[0])
         length = tl.maximum(length.to(tl.int64), 0)
     end = tl.minimum(length, held).to(tl.int32)
-    return Request(number, real, first_token, tokens, first_entry, entries, length, end)
+    return Request(number, real, first_token, tokens, first_entry, entries, length, end, end * 0)
+
+
+@triton.jit
+def read_token(a: Arguments, token: tl.tensor, v: tl.constexpr) -> Request:
+    """Under sparse attention, a token as a request of its own."""
+    if a.ptr.qo_indptr is None:
+        number = token // (a.size.tokens // a.size.requests)
+    else:  # the last request that begins at or before the token
+        number, after = token * 0 - 1, a.size.requests + 1
+        while after - number > 1:
+            middle = (number + after) // 2
+            begun = first_token_of(a, middle) <= token
+            number, after = tl.where(begun, middle, number), tl.where(begun, after, middle)
+    owner = read_request(a, number)
+    start, end = _range_of_token(a, owner, token - owner.first_token, v)
+    one = token * 0 + 1
+    return Request(token, owner.real, token, one, owner.first_entry, owner.entries, end, end, start)
 
 
 @triton.jit
 def keys_of_token(a: Arguments, request: Request, nth: tl.tensor, v: tl.constexpr) -> tl.tuple:
-    """The range of keys that the request's nth token sees. `nth` may be a vector."""
+    """The range of keys, or of picks, that the request's nth token sees. `nth` may be a vector."""
+    return (request.end * 0, a.size.picks) if v.sparse else _range_of_token(a, request, nth, v)
+
+
+@triton.jit
+def _range_of_token(a: Arguments, request: Request, nth: tl.tensor, v: tl.constexpr) -> tl.tuple:
     start, end = request.end * 0, request.end
     if v.causal:
         end = clamp(request.length - (request.tokens - 1 - nth), 0, end).to(tl.int32)
@@ -124,7 +148,7 @@ def keys_of_rows(
 ) -> tl.tuple:
     """The least range of keys that holds all that the rows see. `offsets` has at least as many."""
     last_row = tl.minimum(first_row + rows, request.tokens * v.heads) - 1
-    if a.ptr.key_starts is None and a.ptr.key_ends is None:
+    if v.sparse or (a.ptr.key_starts is None and a.ptr.key_ends is None):
         start, end = keys_of_token(a, request, last_row // v.heads, v)
     elif v.one_q_tile_each:  # and so one token
         start, end = keys_of_token(a, request, request.tokens * 0, v)
@@ -150,3 +174,14 @@ def page_named(a: Arguments, number: tl.tensor, v: tl.constexpr) -> tl.tensor:
     if v.torch_indexing:
         number = tl.where(number < 0, number + a.size.pages, number)
     return number
+
+
+@triton.jit
+def read_picks(a: Arguments, request: Request, nth: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    pointer = a.ptr.indices + request.first_token.to(tl.int64) * a.stride.indices[0]
+    return tl.load(pointer + nth * a.stride.indices[1], wanted, -1)
+
+
+@triton.jit
+def is_key(request: Request, pick: tl.tensor) -> tl.tensor:
+    return (pick >= request.start) & (pick < request.end)

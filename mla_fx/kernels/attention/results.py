@@ -26,8 +26,17 @@ def write_output(
 
 @triton.jit
 def write_lse(
-    a: Arguments, row: tl.tensor, wanted: tl.tensor, top: tl.tensor, total: tl.tensor
+    a: Arguments,
+    row: tl.tensor,
+    wanted: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    v: tl.constexpr,
 ) -> None:
     if a.result.lse is not None:
         lse = tl.where(top == float("inf"), top, top * LOG2_E + tl.log2(total))
-        tl.store(a.result.lse + row, lse, wanted)
+        pointer = a.result.lse + row.to(tl.int64) * (2 if v.max_logit else 1)
+        tl.store(pointer, lse, wanted)
+        if v.max_logit:  # a maximum drops NaN, which the total keeps
+            is_nan = (total != total) & (top != float("inf"))
+            tl.store(pointer + 1, tl.where(is_nan, total, top), wanted)

@@ -15,14 +15,18 @@ from mla_fx.kernels.attention.requests import (
     clamp,
     first_q_tile_of,
     first_token_of,
+    is_key,
     keys_of_rows,
     keys_of_token,
     page_named,
     read_entry,
+    read_picks,
     read_request,
+    read_token,
     uniform,
 )
-from mla_fx.kernels.attention.workspace import RECORD, pdl_wait, records, schedule
+from mla_fx.kernels.attention.workspace import RECORD, records, schedule
+from mla_fx.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 
 LEAST_QUOTA = tl.constexpr(2)  # in KV tiles; a smaller split saves less than its merge costs
 
@@ -35,7 +39,7 @@ class WorkItem(NamedTuple):
     begin: Any
     end: Any
     whole: Any
-    tiles: Any  # under stream-K: the keys at which its KV tiles begin and end
+    keys: Any  # its `Keys`, from `with_keys`. Before that, under stream-K, its tiles' two ends.
     slot: Any  # for the partial result
 
 
@@ -57,9 +61,8 @@ def _cost_of(start: tl.tensor, end: tl.tensor, v: tl.constexpr) -> tl.tuple:
 @triton.jit
 def schedule_kernel(a: Arguments, v: tl.constexpr) -> None:
     """Grid axis 0 is the request, and axis 1 strides over its Q tiles."""
-    pdl_wait(v)
-    if v.cuda_arch >= 90:
-        tl.extra.cuda.gdc_launch_dependents()
+    pdl_wait(v.cuda_arch)
+    pdl_launch_dependents(v.cuda_arch)
     number = tl.program_id(0)
     next_token = 0
     if a.ptr.qo_indptr is not None:
@@ -208,49 +211,62 @@ def split_kv_item(a: Arguments, v: tl.constexpr) -> WorkItem:
     split = tl.program_id(0) // q_tiles_each % a.size.splits
     number = tl.program_id(0) // q_tiles_each // a.size.splits
     slot = (number * q_tiles_each + nth) * a.size.splits + split
-    return WorkItem(
-        read_request(a, number), nth * v.rows, split, split + 1, a.size.splits, split, slot
-    )
+    request = read_token(a, number, v) if v.sparse else read_request(a, number)
+    return WorkItem(request, nth * v.rows, split, split + 1, a.size.splits, split, slot)
 
 
 @triton.jit
-def keys_of_item(a: Arguments, item: WorkItem, offsets: tl.tensor, v: tl.constexpr) -> Keys:
+def with_keys(a: Arguments, item: WorkItem, offsets: tl.tensor, v: tl.constexpr) -> WorkItem:
     start, end = keys_of_rows(a, item.request, item.first_row, v.rows, offsets, v)
     if v.stream_k:
-        first, stop = item.tiles
+        first, stop = item.keys
     else:
         first = start // v.keys * v.keys
         tiles_each = tl.cdiv(tl.cdiv(end - first, v.keys), item.whole)
         stop = first + item.end * tiles_each * v.keys
         first += item.begin * tiles_each * v.keys
-    return Keys(first, tl.maximum(start, first), tl.minimum(end, stop))
+    found = Keys(first, tl.maximum(start, first), tl.minimum(end, stop))
+    return WorkItem(
+        item.request, item.first_row, item.begin, item.end, item.whole, found, item.slot
+    )
 
 
 @triton.jit
-def has_bad_page(
-    a: Arguments, item: WorkItem, keys: Keys, offsets: tl.tensor, v: tl.constexpr
-) -> tl.tensor:
+def has_bad_page(a: Arguments, item: WorkItem, offsets: tl.tensor, v: tl.constexpr) -> tl.tensor:
     """Whether the item finds a page number out of range; the key loop only clamps them.
 
     Any split can spoil its Q tile. So under torch_indexing, where unused entries count too, the
     splits divide the entries among them.
     """
     bad = False
-    if a.ptr.kv_indices is not None:
+    if a.ptr.kv_indices is not None or (v.sparse and v.torch_indexing):
         request = item.request
-        if v.torch_indexing:
+        if v.sparse:
+            first, stop = item.keys.start, item.keys.end
+        elif v.torch_indexing:
             first = (request.entries.to(tl.int64) * item.begin // item.whole).to(tl.int32)
             stop = (request.entries.to(tl.int64) * item.end // item.whole).to(tl.int32)
         else:
-            first = keys.start // a.size.page_size
-            stop = tl.where(keys.start < keys.end, (keys.end - 1) // a.size.page_size + 1, first)
+            first = item.keys.start // a.size.page_size
+            stop = tl.where(
+                item.keys.start < item.keys.end, (item.keys.end - 1) // a.size.page_size + 1, first
+            )
         found = offsets * 0
         # Each step waits for memory, so small pages get long steps. They slow `attend.py` down.
-        LOADS: tl.constexpr = 8 if v.gluon and v.page_size < 8 and not v.one_page_each else 1
+        LOADS: tl.constexpr = 8 if v.gluon and v.page_size < 8 and v.paged and not v.sparse else 1
         for base in range(first, stop, LOADS * offsets.shape[0]):
             for i in tl.static_range(LOADS):
                 entry = base + i * offsets.shape[0] + offsets
-                page = page_named(a, read_entry(a, request.first_entry + entry, entry < stop), v)
-                found |= ((page < 0) | (page >= a.size.pages)).to(tl.int32)
+                wanted = entry < stop
+                if v.sparse:
+                    pick = read_picks(a, request, entry, wanted)
+                    if a.ptr.kv_indices is None:
+                        found |= (pick >= request.entries.to(tl.int64) * a.size.page_size).to(
+                            tl.int32
+                        )
+                    entry, wanted = pick.to(tl.int32) // a.size.page_size, is_key(request, pick)
+                page = page_named(a, read_entry(a, request.first_entry + entry, wanted), v)
+                if a.ptr.kv_indices is not None:
+                    found |= ((page < 0) | (page >= a.size.pages)).to(tl.int32)
         bad = tl.max(found, 0) > 0
     return bad

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.formats import SHIFT
-from mla_fx.kernels.attention.requests import Request, keys_of_token, uniform
-from mla_fx.kernels.attention.schedule import Keys, WorkItem
+from mla_fx.kernels.attention.planes import SHIFT
+from mla_fx.kernels.attention.requests import is_key, keys_of_token, read_picks, uniform
+from mla_fx.kernels.attention.schedule import WorkItem
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 TINY = tl.constexpr(1e-36)
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 
 class Softmax(NamedTuple):
     top: Any  # each row's largest logit so far
-    totals: Any  # [rows, keys] of exp(logit - top); summed over keys once, at the end
+    totals: Any  # of exp(logit - top): [rows, keys] to be summed at the end, or [rows, 1]
     value_scale: Any  # the weighted sums of the values count in multiples of this
 
 
@@ -54,15 +54,14 @@ def score_factor(a: Arguments, rows: Rows, query_factor: tl.tensor) -> tl.tensor
 def _read_mask(
     pointer: tl.tensor,
     strides: tl.tuple,
-    request: Request,
+    item: WorkItem,
     rows: Rows,
     tile: tl.tuple,
-    keys: Keys,
     by_row: tl.constexpr,
 ) -> tl.tensor:
     first_key, offsets = tile
-    pointer += request.number.to(tl.int64) * strides[0] + first_key * strides[3]
-    inside = offsets < keys.end - first_key
+    pointer += item.request.number.to(tl.int64) * strides[0] + first_key * strides[3]
+    inside = offsets < item.keys.end - first_key
     if by_row:
         pointer += (rows.nth * strides[1] + rows.head * strides[2])[:, None]
         mask = tl.load(pointer + offsets[None, :] * strides[3], inside[None, :], 0)
@@ -73,21 +72,25 @@ def _read_mask(
 
 @triton.jit
 def read_bias(
-    a: Arguments, request: Request, rows: Rows, tile: tl.tuple, keys: Keys, v: tl.constexpr
+    a: Arguments, item: WorkItem, rows: Rows, tile: tl.tuple, v: tl.constexpr
 ) -> tl.tensor:
     """`tile` is the first key and the offsets from it."""
     bias = 0.0
     if a.ptr.bias is not None:
-        bias = _read_mask(a.ptr.bias, a.stride.bias, request, rows, tile, keys, v.bias_by_row)
+        bias = _read_mask(a.ptr.bias, a.stride.bias, item, rows, tile, v.bias_by_row)
+    if v.sparse:
+        nth = tile[0] + tile[1]
+        pick = read_picks(a, item.request, nth, nth < item.keys.end)
+        bias = tl.where(is_key(item.request, pick)[None, :], bias, float("-inf"))
     return bias
 
 
 @triton.jit
-def common_range(rows: Rows, keys: Keys, v: tl.constexpr) -> tl.tuple:
+def common_range(rows: Rows, item: WorkItem, v: tl.constexpr) -> tl.tuple:
     """The keys that lie within every row's range. Tiles inside it need no comparison of bounds."""
     start = tl.max(rows.start, 0) if len(rows.start.shape) == 1 else rows.start
     end = tl.min(rows.end, 0) if len(rows.end.shape) == 1 else rows.end
-    return uniform(start, v), uniform(tl.minimum(end, keys.end), v)
+    return uniform(start, v), uniform(tl.minimum(end, item.keys.end), v)
 
 
 @triton.jit
@@ -98,10 +101,9 @@ def crosses(common: tl.tuple, first_key: tl.tensor, v: tl.constexpr) -> tl.tenso
 @triton.jit
 def masked_logits(
     a: Arguments,
-    request: Request,
+    item: WorkItem,
     rows: Rows,
     tile: tl.tuple,
-    keys: Keys,
     scores: tl.tensor,
     bias: tl.tensor,
     at_edge: tl.tensor,
@@ -109,16 +111,16 @@ def masked_logits(
 ) -> tl.tensor:
     if a.ptr.keep_scores is not None:
         strides = a.stride.keep_scores
-        keep = _read_mask(a.ptr.keep_scores, strides, request, rows, tile, keys, v.keep_by_row)
+        keep = _read_mask(a.ptr.keep_scores, strides, item, rows, tile, v.keep_by_row)
         scores = tl.where(keep != 0, scores, 0.0)
     if a.ptr.bias is not None:
         scores += bias
-        if not v.reads_unseen_slots:  # else a hidden NaN shows in the sums, as a hidden value does
-            scores = tl.where(bias == float("-inf"), float("-inf"), scores)
+    if v.has_bias and not v.reads_unseen_slots:  # else a hidden NaN shows in the sums
+        scores = tl.where(bias == float("-inf"), float("-inf"), scores)
     if at_edge:
-        key, end = tile[0] + tile[1], tl.minimum(rows.end, keys.end)
+        key, end = tile[0] + tile[1], tl.minimum(rows.end, item.keys.end)
         visible = key[None, :] < (end[:, None] if len(end.shape) == 1 else end)
-        if a.ptr.key_starts is not None:
+        if a.ptr.key_starts is not None and not v.sparse:
             visible &= key[None, :] >= rows.start[:, None]
         scores = tl.where(visible, scores, float("-inf"))
     return scores
@@ -133,9 +135,9 @@ def exp_below(x: tl.tensor, top: tl.tensor) -> tl.tensor:
 @triton.jit
 def begin_softmax(a: Arguments, zeros: tl.tensor, ones: tl.tensor, v: tl.constexpr) -> Softmax:
     value_scale = ones
-    if v.latent_scale == "token":
+    if v.latent.group == "token":
         value_scale *= TINY
-    elif v.latent_scale == "tensor":
+    elif v.latent.group == "tensor":
         value_scale *= tl.load(a.ptr.latent_scale).to(tl.float32)
     elif v.shifted:
         value_scale *= SHIFT
@@ -148,9 +150,10 @@ def advance_softmax(old: Softmax, logits: tl.tensor, scale: tl.tensor, v: tl.con
     top = tl.maximum(old.top, tl.max(logits, 1))
     decay = exp_below(old.top, top)
     weights = exp_below(logits, top[:, None])
-    totals = old.totals * decay[:, None] + weights
+    added = tl.sum(weights, 1)[:, None] if old.totals.shape[1] == 1 else weights
+    totals = old.totals * decay[:, None] + added
     value_scale = old.value_scale
-    if v.latent_scale == "token":
+    if v.latent.group == "token":
         # The values' scales go into the weights, which must then be kept within 16 bits.
         weights *= scale
         value_scale = tl.maximum(

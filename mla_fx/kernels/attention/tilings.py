@@ -5,77 +5,76 @@ shared memory, and have not run on their hardware.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from mla_fx.kernels.attention.arguments import Tiling
+from mla_fx.kernels.attention.arguments import Tiling, Variant
 
-MANY_REQUESTS = 128
-
-
-class Workload(NamedTuple):
-    """What the rules depend on. It holds no length, so a growing cache keeps its kernel."""
-
-    rows: int  # of a request
-    width: int  # of the latent part
-    cache_bits: int
-    float32: bool
-    aligned: bool  # so that tiles are copied asynchronously, 16 bytes at a time
-    indirect: bool  # a tile's load waits for another load: of page numbers, or of a bias
-    scattered: bool  # each key needs a look-up of its own
-    many_requests: bool  # so that a CTA often ends one and starts another
-    suits_gluon: bool
+MANY_REQUESTS = 128  # beyond these, a CTA often ends one and starts another
 
 
-def tilings(arch: str, work: Workload) -> Iterator[Tiling]:
-    """Best first. The first that fits the shared memory is used."""
+def tilings(arch: str, v: Variant, rows: int, requests: int) -> list[Tiling]:
+    """Best first. The first that fits the shared memory is used. `rows` are a request's."""
+    return [
+        t._replace(group_size=_group_size(rows, t.rows)) for t in _tilings(arch, v, rows, requests)
+    ]
+
+
+def _tilings(arch: str, v: Variant, rows: int, requests: int) -> Iterator[Tiling]:
+    """No rule depends on a length, so a growing cache keeps its kernel."""
+    readers, rows = rows, v.heads if v.sparse else rows
+    width, bits, float32 = (
+        v.latent_width,
+        v.latent.bits,
+        32 in (v.query.bits, v.latent.bits, v.rope.bits),
+    )
+    by_key = v.sparse or v.bias == "key"
+    indirect = v.paged or by_key  # a tile's load waits for another load
+    scattered = (v.paged and v.page_size < 64) or by_key  # each key needs a look-up
     if arch == "interpreter":
-        yield Tiling(16, 32, 128, 4, 1, group_size=_group_size(work, 16))
+        yield Tiling(16, 32, 128, 4, 1)
         return
-    if arch == "sm90" and work.suits_gluon:
-        if work.rows > 16:
-            yield Tiling(64, 64, 512, 8, 1, gluon=True, group_size=_group_size(work, 64))
-        elif work.width * work.cache_bits > 512:  # a chunk has 64 words
+    if arch == "sm90" and v.aligned and not float32 and (bits < 16 or v.one_scale):
+        if rows > 16:
+            # Pairs of tiles keep the tensor cores busier, but load in bursts, which only L2 serves.
+            has_registers = bits == 16 and not (v.bias_by_row or v.keep_by_row)
+            yield Tiling(64, 64, 256, 8, 2 if has_registers and readers >= 512 else 1, gluon=True)
+        elif width * bits > 512:  # a chunk has 64 words
             # With one stage two CTAs fit, and one reads while the other starts.
-            one_stage = work.cache_bits == 4 or (work.cache_bits == 16 and work.many_requests)
-            yield Tiling(16, 64, 1024 // work.cache_bits, 4, 1 if one_stage else 2, gluon=True)
-    if not work.float32:
+            one_stage = bits == 4 or (bits == 16 and requests > MANY_REQUESTS)
+            yield Tiling(16, 64, 1024 // bits, 4, 1 if one_stage else 2, gluon=True)
+    if not float32:
         # In narrower chunks a thread meets fewer keys, and so makes fewer look-ups.
-        columns = 128 if work.cache_bits == 16 or work.scattered else 256
-        if arch == "sm90" and work.rows > 32:  # wgmma takes 64 rows
-            warps = 4 if work.width <= 256 and work.cache_bits == 16 else 8
-            chunk = 128 if work.scattered else 256 if work.cache_bits == 8 else 512
-            yield Tiling(64, 64, chunk, warps, 2 + work.indirect, group_size=_group_size(work, 64))
+        columns = 128 if bits == 16 or scattered else 256
+        if arch == "sm90" and rows > 32:  # wgmma takes 64 rows
+            warps = 4 if width <= 256 and bits == 16 else 8
+            chunk = 128 if scattered else 256 if bits == 8 else 512
+            yield Tiling(64, 64, chunk, warps, 2 + indirect)
         # Unaligned tiles would wait in registers, and spill.
-        for ahead in (0,) if not work.aligned else (2, 1) if arch.startswith("sm") else (1,):
+        for ahead in (0,) if not v.aligned else (2, 1) if arch.startswith("sm") else (1,):
             # Triton divides the stages between a load and the one that it waits for.
-            stages = 1 + ahead * (2 if work.indirect and arch.startswith("sm") else 1)
-            if work.rows > 16:
-                yield Tiling(32, 64, 256, 8, stages, group_size=_group_size(work, 32))
+            stages = 1 + ahead * (2 if indirect and arch.startswith("sm") else 1)
+            if rows > 16:
+                yield Tiling(32, 64, 256, 8, stages)
             # On sm90, one CTA an SM with large tiles beats two with small ones.
-            if work.cache_bits < 16 or work.width <= 256 or arch == "sm90":
-                yield Tiling(16, 64, columns, 4, stages, group_size=_group_size(work, 16))
-            yield Tiling(16, 32, columns, 4, stages, group_size=_group_size(work, 16))
-        yield Tiling(16, 32, 128, 4, 1, group_size=_group_size(work, 16))
-    yield Tiling(16, 16, 128, 4, 1, group_size=_group_size(work, 16))
+            if bits < 16 or width <= 256 or arch == "sm90":
+                yield Tiling(16, 64, columns, 4, stages)
+            yield Tiling(16, 32, columns, 4, stages)
+        yield Tiling(16, 32, 128, 4, 1)
+    yield Tiling(16, 16, 128, 4, 1)
 
 
-def search_space(arch: str, work: Workload) -> list[Tiling]:
+def search_space(by_rule: list[Tiling]) -> list[Tiling]:
     """For autotuning: the rules' tilings, and their neighbours."""
-    found = list(tilings(arch, work))
+    found = list(by_rule)
     for tiling in [tiling for tiling in found if not tiling.gluon][:2]:
         found.append(tiling._replace(keys=32 if tiling.keys == 64 else 64))
         found.append(tiling._replace(warps=4 if tiling.warps == 8 else 8))
     return list(dict.fromkeys(found))
 
 
-def _group_size(work: Workload, rows: int) -> int:
+def _group_size(rows: int, rows_a_cta: int) -> int:
     """As many CTAs as a request keeps busy, up to four."""
-    q_tiles = -(-work.rows // rows)
-    return next(
-        group_size
-        for group_size in (4, 2, 1)
-        if q_tiles % group_size == 0 or q_tiles >= 8 * group_size
-    )
+    q_tiles = -(-rows // rows_a_cta)
+    return next(size for size in (4, 2, 1) if q_tiles % size == 0 or q_tiles >= 8 * size)
 
 
 def choose_splits(q_tiles: int, tiles: int, ctas: int, start_cost: int) -> int:

@@ -4,27 +4,22 @@ import triton
 import triton.language as tl
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.formats import code_table_is_e2m1, shift_lost_nothing
+from mla_fx.kernels.attention.planes import shift_lost_nothing
 from mla_fx.kernels.attention.requests import uniform
 from mla_fx.kernels.attention.results import write_lse, write_output
 from mla_fx.kernels.attention.schedule import (
     WorkItem,
-    keys_of_item,
     span_of,
     split_kv_item,
     stream_k_item,
     stream_k_start,
+    with_keys,
 )
 from mla_fx.kernels.attention.softmax import TINY
 from mla_fx.kernels.attention.tiles import largest_magnitude
-from mla_fx.kernels.attention.workspace import (
-    RECORD,
-    STATS,
-    partials,
-    pdl_wait,
-    records,
-    stats,
-)
+from mla_fx.kernels.attention.workspace import RECORD, STATS, partials, records, stats
+from mla_fx.kernels.common.pdl import pdl_wait
+from mla_fx.kernels.common.unpack import table_is_e2m1
 
 SCAN_BLOCK = tl.constexpr(512)
 
@@ -34,16 +29,19 @@ def _attend_to(
     attend: tl.constexpr, a: Arguments, item: WorkItem, scan: tl.tensor, v: tl.constexpr
 ) -> None:
     if item.first_row < item.request.tokens * v.heads:
-        keys = keys_of_item(a, item, scan, v)
+        work = with_keys(a, item, scan, v)
         if not v.code_table and not v.shifted and not v.reads_unseen_slots:
-            attend(a, item, keys, scan, v)
+            attend(a, work, scan, v)
         else:
-            done = code_table_is_e2m1(a, scan % 16) if v.code_table else True
+            done = True
+            if v.code_table:
+                values = tl.load(a.ptr.code_table + scan % 16 * a.stride.code_table[0])
+                done = table_is_e2m1(values, scan % 16, 16)
             if done:
-                done = attend(a, item, keys, scan, v)
+                done = attend(a, work, scan, v)
             if not done:
                 general: tl.constexpr = v.for_any_values
-                attend(a, item, keys, scan, general)
+                attend(a, work, scan, general)
 
 
 @triton.jit
@@ -52,7 +50,7 @@ def for_each_item(attend: tl.constexpr, a: Arguments, scan: tl.tensor, v: tl.con
 
     It returns whether its result stands. If not, it is called again with a slower variant.
     """
-    pdl_wait(v)
+    pdl_wait(v.cuda_arch)
     if v.stream_k:
         group = tl.program_id(0) // v.group_size
         quota, even_splits, stop, q_tile, q_tile_begin = stream_k_start(a, group, scan, v)
@@ -103,7 +101,7 @@ def write_item(
         for i in tl.static_range(v.chunks):
             column = i * v.chunk_columns + columns
             write_output(a, row, column, wanted, sums[i], value_scale, total, if_empty, v)
-        write_lse(a, row, wanted, top, total)
+        write_lse(a, row, wanted, top, total, v)
     else:
         largest = tl.maximum(largest_magnitude(sums), TINY)
         row = item.slot * v.rows + rows

@@ -43,10 +43,3 @@ def schedule(a: Arguments, v: tl.constexpr) -> tl.tuple:
     """Each Q tile's cost, request and first key."""
     costs = records(a, v) + a.size.groups * RECORD
     return costs, costs + a.size.q_tiles, costs + 2 * a.size.q_tiles
-
-
-@triton.jit
-def pdl_wait(v: tl.constexpr) -> None:
-    """Comes before any access to memory. Until then PDL overlaps the previous kernel."""
-    if v.cuda_arch >= 90:
-        tl.extra.cuda.gdc_wait()

@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from mla_fx.formats import Format
 from mla_fx.kernels.common import trials
 
 # FP8 and boolean tensors arrive as bytes.
@@ -50,7 +51,9 @@ class _Constants:
     @property
     def cache_key(self) -> str:
         """For Triton's disk cache, which must notice a changed property too."""
-        return repr(self.fields) + _source_of(type(self.fields).__module__)
+        return (
+            repr(self.fields) + _source_of(self.fields.__module__) + _source_of(Format.__module__)
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -128,7 +131,7 @@ class CompiledKernel:
         return -(-self.binary.n_regs // 8) * 8 * threads
 
     def __call__(self, grid: tuple[int, int], stream: int, *args: Any) -> None:
-        """Pointers are addresses. What stands in a constant's place is ignored."""
+        """Pointers are addresses or tensors. What stands in a constant's place is ignored."""
         binary, launch = self.binary, self._fast_launch
         if launch is None:
             binary[(*grid, 1)](*args, stream=stream)

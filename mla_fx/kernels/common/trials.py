@@ -19,7 +19,7 @@ from mla_fx.errors import MlaFxWarning
 T = TypeVar("T")
 
 # The test suite has passed with these, so they are spared the trials' compile time.
-TESTED = {"sm90": ("3.6.0", "3.7.1", "3.8.0", "3.9.0")}
+TESTED = {"sm90": ("3.6.0",)}
 TOLERANCE = 2**-6  # between two kernels that each round to bf16
 
 

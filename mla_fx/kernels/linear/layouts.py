@@ -72,17 +72,27 @@ def accumulator(rows: int, blocks: int, warps: int, wgmma: bool) -> Any:
 
 
 @gluon.constexpr_function
-def slices_together(slices: int, columns: int, rows: int, warps: int) -> Any:
+def slices_together(slices: int, columns: int, rows: int, warps: int, pairs: bool) -> Any:
     """For [slices, columns, rows]: a thread holds all slices of its neighbouring columns."""
-    vector = max(1, min(4, rows * columns // (32 * warps)))
+    vector = max(1 + pairs, min(4, rows * columns // (32 * warps)))
     lanes = min(32, columns // vector)
     return gl.BlockedLayout([slices, vector, 1], [1, lanes, 32 // lanes], [1, 1, warps], [1, 2, 0])
 
 
 @gluon.constexpr_function
-def results(warps: int) -> Any:
-    """For [columns, rows] after `wgmma`: a thread writes neighbouring columns."""
-    return gl.BlockedLayout([4, 1], [16, 2], [1, warps], [0, 1])
+def results(columns: int, warps: int) -> Any:
+    """For [columns, rows] after `wgmma`: a thread writes four neighbouring columns."""
+    lanes = min(32, columns // 4)
+    across = columns // 4 // lanes
+    return gl.BlockedLayout([4, 1], [lanes, 32 // lanes], [across, warps // across], [0, 1])
+
+
+@gluon.constexpr_function
+def gated(results: Any) -> Any:
+    """For what is left of the results once each pair of columns has become one."""
+    blocked = getattr(results, "parent", results)
+    lanes, warps = blocked.threads_per_warp[-2:], blocked.warps_per_cta[-2:]
+    return gl.BlockedLayout([blocked.size_per_thread[-2] // 2, 1], lanes, warps, [0, 1])
 
 
 # In shared memory, each swizzle spreads the lanes of one load over all the banks.

@@ -14,20 +14,29 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from mla_fx.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from mla_fx.kernels.common.renames import async_load, barrier
-from mla_fx.kernels.linear import layouts
-from mla_fx.kernels.linear.arguments import (
-    Arguments,
+from mla_fx.kernels.common.unpack import (
     code_value,
-    load_bias,
-    locate_tile,
-    pdl_launch_dependents,
-    pdl_wait,
-    scale_value,
-    store_tile,
+    decode_e8m0,
+    scale_pairs,
     table_is_e2m1,
+    unpack_byte,
+    unpack_word,
 )
-from mla_fx.kernels.linear.unpack import scale_pairs, unpack
+from mla_fx.kernels.linear import layouts
+from mla_fx.kernels.linear.arguments import Arguments
+from mla_fx.kernels.linear.tiles import (
+    Tile,
+    activations_of,
+    apply_gate,
+    load_bias,
+    locate_routed_tile,
+    locate_tile,
+    packed_rows_of,
+    rows_of,
+    store_tile,
+)
 
 
 @gluon.jit
@@ -42,7 +51,12 @@ def pipelined_kernel(
     SM90: gl.constexpr,
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
-    matrix, first_row, first_column = locate_tile(a, ROWS, COLUMNS)
+    if a.has.routing:
+        if SM90:
+            pdl_wait()
+        tile = locate_routed_tile(a, _in_every_warp(ROWS), COLUMNS)
+    else:
+        tile = locate_tile(a, ROWS, COLUMNS)
     stages = (
         gl.allocate_shared_memory(
             gl.int32, [STAGES, COLUMNS, BLOCKS * 4], layouts.shared_codes(BLOCKS, WGMMA)
@@ -56,29 +70,34 @@ def pipelined_kernel(
             layouts.shared_activations(ROWS, BLOCKS, WGMMA),
         ),
     )
-    sources = _sources(a, matrix, first_row, first_column, ROWS, COLUMNS, BLOCKS)
-    reading: gl.constexpr = layouts.weights(COLUMNS, BLOCKS, 1, WARPS, WGMMA)
-    column, block = _indices(COLUMNS, BLOCKS, reading)
-    scale_byte = _scale_address(a, matrix, first_column + column, block).to(gl.int32) & 3
-    together: gl.constexpr = layouts.slices_together(BLOCKS // 4, COLUMNS, ROWS, WARPS)
-    writing: gl.constexpr = layouts.results(WARPS) if WGMMA else gl.SliceLayout(0, together)
+    sources = _sources(a, tile, ROWS, COLUMNS, BLOCKS)
+    column, block = _indices(COLUMNS, BLOCKS, layouts.weights(COLUMNS, BLOCKS, 1, WARPS, WGMMA))
+    scale_byte = (packed_rows_of(a, tile, column)[1] + block).to(gl.int64).to(gl.int32) & 3
+    together: gl.constexpr = layouts.slices_together(BLOCKS // 4, COLUMNS, ROWS, WARPS, a.has.gate)
+    writing: gl.constexpr = (
+        layouts.results(COLUMNS, WARPS) if WGMMA else gl.SliceLayout(0, together)
+    )
     column, row = _indices(COLUMNS, ROWS, writing)
-    row, column = first_row + row, first_column + column
 
-    if SM90:
+    if a.has.routing:
+        if not tile.is_needed:  # only now, so that the tile's expert and rows were loaded together
+            return
+    elif SM90:
         pdl_wait()
     # Small loads go first. Behind the copies, they would wait until every stage had arrived.
-    bias = load_bias(a, matrix, column)
+    bias = load_bias(a, tile, column)
     if ENTRIES > 0:
-        entry = gl.arange(0, ENTRIES, gl.BlockedLayout([max(ENTRIES // 32, 1)], [32], [WARPS], [0]))
-        table = gl.load(a.table + entry)
+        table = gl.load(a.table + _in_every_warp(ENTRIES))
     for step in gl.static_range(STAGES - 1):
-        _fetch(a, stages, sources, step)
+        _fetch(tile, stages, sources, step)
     if ENTRIES > 0:
-        is_e2m1 = table_is_e2m1(table, entry, ENTRIES)
-    total = _product(a, stages, sources, scale_byte, WGMMA, SM90)
+        is_e2m1 = table_is_e2m1(table, _in_every_warp(ENTRIES), ENTRIES)
+    total = _product(tile, stages, sources, scale_byte, WGMMA, SM90)
     if SM90:
         pdl_launch_dependents()
+    gated: gl.constexpr = layouts.gated(writing) if a.has.gate else writing
+    out_column, out_row = _indices(COLUMNS // 2 if a.has.gate else COLUMNS, ROWS, gated)
+    out_row = rows_of(a, tile, out_row)
     async_copy.wait_group(0)
 
     if WGMMA:
@@ -87,8 +106,16 @@ def pipelined_kernel(
         total = gl.sum(gl.convert_layout(total, together), 0)
     if ENTRIES > 0:  # noqa: SIM102  # decided at compile time, and the next test at run time
         if not is_e2m1:
-            total = _product_by_table(a, matrix, row, column, BLOCKS, ENTRIES)
-    store_tile(a, total + bias, matrix, row, column)
+            total = _product_by_table(a, tile, rows_of(a, tile, row), column, BLOCKS, ENTRIES)
+    total += bias
+    if a.has.gate:
+        total = gl.convert_layout(apply_gate(a, total), gated, assert_trivial=True)
+    store_tile(a, tile, total, out_row, out_column)
+
+
+@gluon.jit
+def _in_every_warp(SIZE: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, SIZE, gl.BlockedLayout([max(SIZE // 32, 1)], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -99,49 +126,34 @@ def _indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, layout: gl.constexpr) ->
 
 
 @gluon.jit
-def _scale_address(
-    a: Arguments, matrix: gl.tensor, column: gl.tensor, block: gl.tensor
-) -> gl.tensor:
-    start = matrix * a.scales_batch_stride + gl.minimum(column, a.columns - 1) * a.scales_stride
-    return (a.scales + start + block).to(gl.int64)
-
-
-@gluon.jit
 def _sources(
-    a: Arguments,
-    matrix: gl.tensor,
-    first_row: gl.tensor,
-    first_column: gl.tensor,
-    ROWS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    BLOCKS: gl.constexpr,
+    a: Arguments, tile: Tile, ROWS: gl.constexpr, COLUMNS: gl.constexpr, BLOCKS: gl.constexpr
 ) -> gl.tuple:
-    """What each thread copies at the first step. Columns past the end repeat the last one."""
+    """What each thread copies at the first step."""
     WARPS: gl.constexpr = gl.num_warps()
     first_block = gl.program_id(1) * a.steps * BLOCKS
 
     column, word = _indices(COLUMNS, BLOCKS * 4, layouts.copying(BLOCKS * 4, 4, WARPS))
-    column = gl.minimum(first_column + column, a.columns - 1)
-    codes = a.codes + matrix * a.codes_batch_stride + column * a.codes_stride + first_block * 16
+    codes = packed_rows_of(a, tile, column)[0] + first_block * 16
     codes = codes.to(gl.pointer_type(gl.int32)) + word
 
     # An asynchronous copy moves four aligned bytes at least, so each scale comes with its word.
     column, block = _indices(COLUMNS, BLOCKS, layouts.copying(BLOCKS, 1, WARPS))
-    scales = _scale_address(a, matrix, first_column + column, first_block + block)
-    scales = (scales & -4).to(gl.pointer_type(gl.int32))
+    scales = packed_rows_of(a, tile, column)[1] + first_block + block
+    scales = (scales.to(gl.int64) & -4).to(gl.pointer_type(gl.int32))
 
     row, k = _indices(ROWS, BLOCKS * 32, layouts.copying(BLOCKS * 32, 8, WARPS))
-    row += first_row
-    x = a.x + matrix * a.x_batch_stride + row * a.x_stride + first_block * 32 + k
-    return codes, scales, x, word, block, k, row < a.rows, a.blocks - first_block
+    row = rows_of(a, tile, row)
+    x = activations_of(a, tile, row) + first_block * 32 + k
+    return codes, scales, x, word, block, k, row < a.rows, a.depth // 32 - first_block
 
 
 @gluon.jit
-def _fetch(a: Arguments, stages: gl.tuple, sources: gl.tuple, step: gl.tensor) -> None:
+def _fetch(tile: Tile, stages: gl.tuple, sources: gl.tuple, step: gl.tensor) -> None:
     """Starts one step's copies, as one group. What lies past the end of K becomes zero."""
     codes, scales, x, word, block, k, row_exists, blocks = sources
     BLOCKS: gl.constexpr = stages[1].shape[2]
-    if step < a.steps:
+    if step < tile.steps:
         stage, done = step % stages[0].shape[0], step * BLOCKS
         left = blocks - done
         async_load(stages[0].index(stage), codes + done * 4, word < left * 4)
@@ -152,7 +164,7 @@ def _fetch(a: Arguments, stages: gl.tuple, sources: gl.tuple, step: gl.tensor) -
 
 @gluon.jit
 def _product(
-    a: Arguments,
+    tile: Tile,
     stages: gl.tuple,
     sources: gl.tuple,
     scale_byte: gl.tensor,
@@ -168,29 +180,33 @@ def _product(
     left: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
     if WGMMA:
         total = gl.zeros([COLUMNS, ROWS], gl.float32, mma)
-        for step in range(a.steps):
+        for step in range(tile.steps):
             async_copy.wait_group(STAGES - 2)
             barrier()
-            w = _weights(stages, step % STAGES, scale_byte, WGMMA, SM90)
+            w = _weights(stages, step % STAGES, scale_byte, WGMMA, False, SM90)
             w = gl.convert_layout(w.reshape([COLUMNS, BLOCKS * 32]), left, assert_trivial=True)
             x = stages[2].index(step % STAGES).permute((1, 0))
             pending = warpgroup_mma(w, x, total, is_async=True)
-            _fetch(a, stages, sources, step + STAGES - 1)
+            _fetch(tile, stages, sources, step + STAGES - 1)
             total, w = warpgroup_mma_wait(0, deps=[pending, w])
     else:
         SLICES: gl.constexpr = BLOCKS // 4
+        # That saves an instruction for each pair of weights, and costs one for each pair of x.
+        BY_WORDS: gl.constexpr = COLUMNS * SLICES // gl.num_warps() > ROWS
         total = gl.zeros([SLICES, COLUMNS, ROWS], gl.float32, mma)
-        for step in range(a.steps):
-            _fetch(a, stages, sources, step + STAGES - 1)
+        for step in range(tile.steps):
+            _fetch(tile, stages, sources, step + STAGES - 1)
             async_copy.wait_group(STAGES - 1)
             barrier()
-            w = _weights(stages, step % STAGES, scale_byte, WGMMA, SM90)
+            w = _weights(stages, step % STAGES, scale_byte, WGMMA, BY_WORDS, SM90)
             x = (
                 stages[2]
                 .index(step % STAGES)
                 .load(layouts.activations(ROWS, BLOCKS, gl.num_warps()))
             )
-            # Within a slice, name K (byte, block, nibble): the order that the lanes already have.
+            if BY_WORDS:  # the order in which `unpack_word` leaves a word's eight values
+                x = x.reshape([ROWS, BLOCKS * 4, 2, 4]).permute(0, 1, 3, 2)
+            # Within a slice, name K (pair, block, half): the order that the lanes already have.
             w = w.reshape([COLUMNS, SLICES, 4, 16, 2]).permute(1, 0, 3, 2, 4)
             x = x.reshape([ROWS, SLICES, 4, 16, 2]).permute(1, 3, 2, 4, 0)
             w = gl.convert_layout(w.reshape([SLICES, COLUMNS, 128]), left, assert_trivial=True)
@@ -207,9 +223,10 @@ def _weights(
     stage: gl.tensor,
     scale_byte: gl.tensor,
     WGMMA: gl.constexpr,
+    BY_WORDS: gl.constexpr,
     SM90: gl.constexpr,
 ) -> gl.tensor:
-    """One step's weights in the activations' type: [columns, blocks, 4 words, 4 bytes, 2]."""
+    """One step's weights in the activations' type: [columns, blocks, 4 words, 4 pairs, 2]."""
     COLUMNS: gl.constexpr = stages[1].shape[1]
     BLOCKS: gl.constexpr = stages[1].shape[2]
     by_byte: gl.constexpr = layouts.code_bytes(COLUMNS, BLOCKS, gl.num_warps(), WGMMA)
@@ -219,31 +236,36 @@ def _weights(
     words = stages[0].index(stage).load(layouts.weights(COLUMNS, BLOCKS, 4, gl.num_warps(), WGMMA))
     words = gl.convert_layout(words.reshape([COLUMNS, BLOCKS, 4]), by_word, assert_trivial=True)
     scales = scale_pairs(stages[1].index(stage).load(scale_byte.type.layout), scale_byte)
-    scales = gl.convert_layout(scales, by_block, assert_trivial=True)[:, :, None, None]
-    byte = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, by_byte))))
-    low, high = unpack(words[:, :, :, None], byte[None, None, None, :], scales, not WGMMA, SM90)
-    return gl.join(low, high).to(stages[2].dtype)
+    scales = gl.convert_layout(scales, by_block, assert_trivial=True)[:, :, None]
+    if BY_WORDS:
+        w = unpack_word(words, scales, SM90)
+    else:
+        byte = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, by_byte))))
+        words, byte, scales = words[:, :, :, None], byte[None, None, None, :], scales[:, :, :, None]
+        low, high = unpack_byte(words, byte, scales, not WGMMA, SM90)
+        w = gl.join(low, high)
+    return w.to(stages[2].dtype)
 
 
 @gluon.jit
 def _product_by_table(
     a: Arguments,
-    matrix: gl.tensor,
+    tile: Tile,
     row: gl.tensor,
     column: gl.tensor,
     BLOCKS: gl.constexpr,
     ENTRIES: gl.constexpr,
 ) -> gl.tensor:
     """The rare table that is not E2M1. One byte at a time, to cost the usual case no registers."""
-    row, column = gl.minimum(row, a.rows - 1), gl.minimum(column, a.columns - 1)
-    x = a.x + matrix * a.x_batch_stride + row * a.x_stride
-    codes = a.codes + matrix * a.codes_batch_stride + column * a.codes_stride
-    scales = a.scales + matrix * a.scales_batch_stride + column * a.scales_stride
+    x = activations_of(a, tile, gl.minimum(row, a.rows - 1))
+    codes, scales = packed_rows_of(a, tile, column)
     first_block = gl.program_id(1) * a.steps * BLOCKS
     total = gl.zeros_like(row + column, dtype=gl.float32)
-    for i in range(first_block * 16, gl.minimum(first_block + a.steps * BLOCKS, a.blocks) * 16):
+    for i in range(
+        first_block * 16, gl.minimum(first_block + tile.steps * BLOCKS, a.depth // 32) * 16
+    ):
         byte = gl.load(codes + i).to(gl.int32)
-        scale = scale_value(gl.load(scales + i // 16).to(gl.int32))
+        scale = decode_e8m0(gl.load(scales + i // 16).to(gl.int32))
         for half in gl.static_range(2):
             weight = (code_value(byte, half, a.table, ENTRIES) * scale).to(x.dtype.element_ty)
             total += weight.to(gl.float32) * gl.load(x + 2 * i + half).to(gl.float32)

@@ -3,18 +3,27 @@
 import triton
 import triton.language as tl
 
-from mla_fx.kernels.linear.arguments import (
-    Arguments,
+from mla_fx.kernels.common.pdl import pdl_launch_dependents, pdl_wait
+from mla_fx.kernels.common.unpack import (
     code_value,
-    load_bias,
-    locate_tile,
-    pdl_launch_dependents,
-    pdl_wait,
-    scale_value,
-    store_tile,
+    decode_e8m0,
+    scale_pairs,
     table_is_e2m1,
+    unpack_byte,
 )
-from mla_fx.kernels.linear.unpack import scale_pairs, unpack
+from mla_fx.kernels.linear.arguments import Arguments
+from mla_fx.kernels.linear.tiles import (
+    Tile,
+    activations_of,
+    apply_gate,
+    load_bias,
+    locate_routed_tile,
+    locate_tile,
+    packed_rows_of,
+    rows_of,
+    store_tile,
+    weight_rows_of,
+)
 
 
 @triton.jit
@@ -27,26 +36,32 @@ def portable_kernel(
     CUDA_ARCH: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
-    matrix, first_row, first_column = locate_tile(a, ROWS, COLUMNS)
-    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
-    if CUDA_ARCH >= 90:
-        pdl_wait()
-    if ENTRIES == 0:  # noqa: SIM114  # decided at compile time, and the next test at run time
-        total = _product(a, matrix, row, column, BLOCKS, 0, CUDA_ARCH, INTERPRETED)
-    elif table_is_e2m1(tl.load(a.table + tl.arange(0, ENTRIES)), tl.arange(0, ENTRIES), ENTRIES):
-        total = _product(a, matrix, row, column, BLOCKS, 0, CUDA_ARCH, INTERPRETED)
+    row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    pdl_wait(CUDA_ARCH)
+    if a.has.routing:
+        tile = locate_routed_tile(a, row, COLUMNS)
+        if not tile.is_needed:
+            return
     else:
-        total = _product(a, matrix, row, column, BLOCKS, ENTRIES, CUDA_ARCH, INTERPRETED)
-    if CUDA_ARCH >= 90:
-        pdl_launch_dependents()
-    total += load_bias(a, matrix, column[:, None])
-    store_tile(a, total, matrix, row[None, :], column[:, None])
+        tile = locate_tile(a, ROWS, COLUMNS)
+    row = rows_of(a, tile, row)[None, :]
+    if ENTRIES == 0:  # noqa: SIM114  # decided at compile time, and the next test at run time
+        total = _product(a, tile, row, column, BLOCKS, 0, CUDA_ARCH, INTERPRETED)
+    elif table_is_e2m1(tl.load(a.table + tl.arange(0, ENTRIES)), tl.arange(0, ENTRIES), ENTRIES):
+        total = _product(a, tile, row, column, BLOCKS, 0, CUDA_ARCH, INTERPRETED)
+    else:
+        total = _product(a, tile, row, column, BLOCKS, ENTRIES, CUDA_ARCH, INTERPRETED)
+    pdl_launch_dependents(CUDA_ARCH)
+    total += load_bias(a, tile, column[:, None])
+    if a.has.gate:
+        total = apply_gate(a, total)
+    store_tile(a, tile, total, row, tl.arange(0, total.shape[0])[:, None])
 
 
 @triton.jit
 def _product(
     a: Arguments,
-    matrix: tl.tensor,
+    tile: Tile,
     row: tl.tensor,
     column: tl.tensor,
     BLOCKS: tl.constexpr,
@@ -55,21 +70,37 @@ def _product(
     INTERPRETED: tl.constexpr,
 ) -> tl.tensor:
     """[columns, rows]. The weight is on the left, where tensor cores want the longer side."""
-    x = a.x + matrix * a.x_batch_stride + row[None, :] * a.x_stride
-    total = tl.zeros([column.shape[0], row.shape[0]], tl.float32)
+    x = activations_of(a, tile, row)
+    total = tl.zeros([column.shape[0], row.shape[1]], tl.float32)
     BF16: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16  # it has no bf16 arithmetic
-    for step in range(a.steps):
+    for step in range(tile.steps):
         block = (tl.program_id(1) * a.steps + step) * BLOCKS
-        weights = _weights(a, matrix, column, block, BLOCKS, ENTRIES, CUDA_ARCH)
-        k = block * 32 + tl.arange(0, BLOCKS * 32)[:, None]
-        activations = tl.load(x + k, (row[None, :] < a.rows) & (k < a.blocks * 32), 0.0)
+        k = block * 32 + tl.arange(0, BLOCKS * 32)
+        if a.scales is None:
+            weights = _plain_weights(a, tile, column, k)
+        else:
+            weights = _weights(a, tile, column, block, BLOCKS, ENTRIES, CUDA_ARCH)
+        k = k[:, None]
+        activations = tl.load(x + k, (row < a.rows) & (k < a.depth), 0.0)
         if activations.dtype == tl.bfloat16:
             total = tl.dot(weights.to(BF16), activations.to(BF16), total)
-        elif activations.dtype == tl.float32 and ENTRIES == 0:
+        elif activations.dtype == tl.float32 and ENTRIES == 0 and a.scales is not None:
             total += _product_in_thirds(weights.to(BF16), activations)
         else:
             total = tl.dot(weights.to(x.dtype.element_ty), activations, total, "ieee")
     return total
+
+
+@triton.jit
+def _along_k(a: Arguments, k: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    return k * a.k_strides[OPERAND] if a.has.k_strides else k
+
+
+@triton.jit
+def _plain_weights(a: Arguments, tile: Tile, column: tl.tensor, k: tl.tensor) -> tl.tensor:
+    row, exists = weight_rows_of(a, tile, column[:, None])
+    weights = a.weight + tile.matrix * a.weight_batch_stride + row * a.weight_stride
+    return tl.load(weights + _along_k(a, k[None, :], 0), exists & (k[None, :] < a.depth), 0.0)
 
 
 @triton.jit
@@ -94,7 +125,7 @@ def _product_in_thirds(weights: tl.tensor, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _weights(
     a: Arguments,
-    matrix: tl.tensor,
+    tile: Tile,
     column: tl.tensor,
     first_block: tl.tensor,
     BLOCKS: tl.constexpr,
@@ -103,24 +134,26 @@ def _weights(
 ) -> tl.tensor:
     """[columns, 32 * BLOCKS] in a type that holds them exactly, and zero past the end of K."""
     COLUMNS: tl.constexpr = column.shape[0]
-    column = tl.minimum(column, a.columns - 1)[:, None]
-    codes = a.codes + matrix * a.codes_batch_stride + column * a.codes_stride
-    scales = a.scales + matrix * a.scales_batch_stride + column * a.scales_stride
-    block = first_block + tl.arange(0, BLOCKS)[None, :]
-    scale = tl.load(scales + block, block < a.blocks, 0).to(tl.int32)
-    word = first_block * 4 + tl.arange(0, BLOCKS * 4)[None, :]
-    words = tl.load(codes.to(tl.pointer_type(tl.int32)) + word, word < a.blocks * 4, 0)
-    words = words.reshape(COLUMNS, BLOCKS, 4, 1)
-    byte = tl.arange(0, 4)[None, None, None, :]
+    codes, scales = packed_rows_of(a, tile, column[:, None])
+    block, blocks = first_block + tl.arange(0, BLOCKS)[None, :], a.depth // 32
+    scale = tl.load(scales + _along_k(a, block, 1), block < blocks, 0).to(tl.int32)
+    if not a.has.k_strides:
+        word = first_block * 4 + tl.arange(0, BLOCKS * 4)[None, :]
+        words = tl.load(codes.to(tl.pointer_type(tl.int32)) + word, word < blocks * 4, 0)
+        words, byte = words.reshape(COLUMNS, BLOCKS, 4, 1), tl.arange(0, 4)[None, None, None, :]
+    else:  # a word for each byte
+        place = first_block * 16 + tl.arange(0, BLOCKS * 16)[None, :]
+        words = tl.load(codes + _along_k(a, place, 0), place < blocks * 16, 0).to(tl.int32)
+        words, byte = words.reshape(COLUMNS, BLOCKS, 4, 4), 0
     if CUDA_ARCH > 0 and ENTRIES == 0:
         scale = scale_pairs(scale, 0)[:, :, None, None]
-        low, high = unpack(words, byte, scale, False, CUDA_ARCH >= 90)
+        low, high = unpack_byte(words, byte, scale, True, CUDA_ARCH >= 90)
     else:
-        byte, scale = words >> 8 * byte & 255, scale_value(scale)[:, :, None, None]
+        byte, scale = words >> 8 * byte & 255, decode_e8m0(scale)[:, :, None, None]
         low = code_value(byte, 0, a.table, ENTRIES) * scale
         high = code_value(byte, 1, a.table, ENTRIES) * scale
     if ENTRIES > 0:  # code 0 need not be zero
-        inside = (block < a.blocks)[:, :, None, None]
+        inside = (block < blocks)[:, :, None, None]
         low, high = tl.where(inside, low, 0.0), tl.where(inside, high, 0.0)
     return tl.join(low, high).reshape(COLUMNS, BLOCKS * 32)
 
@@ -130,12 +163,12 @@ def dequantize_kernel(
     a: Arguments, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, ENTRIES: tl.constexpr
 ) -> None:
     """Writes the weights to `out`, [batch, columns, K]. Here `rows` is K."""
-    matrix, first_k, first_column = locate_tile(a, BLOCKS * 32, COLUMNS)
-    column = first_column + tl.arange(0, COLUMNS)
-    weights = _weights(a, matrix, column, first_k // 32, BLOCKS, ENTRIES, 0)
-    k = first_k + tl.arange(0, BLOCKS * 32)[None, :]
-    out = a.out + (matrix * a.columns + column[:, None]) * (a.blocks * 32) + k
-    inside = (column[:, None] < a.columns) & (k < a.blocks * 32)
+    tile = locate_tile(a, BLOCKS * 32, COLUMNS)
+    weights = _weights(a, tile, tl.arange(0, COLUMNS), tile.first_row // 32, BLOCKS, ENTRIES, 0)
+    column = tile.first_column + tl.arange(0, COLUMNS)[:, None]
+    k = tile.first_row + tl.arange(0, BLOCKS * 32)[None, :]
+    out = a.out + (tile.matrix * a.columns + column) * a.depth + k
+    inside = (column < a.columns) & (k < a.depth)
     tl.store(out, weights.to(a.out.dtype.element_ty), inside)
 
 
@@ -148,14 +181,15 @@ def add_splits_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Adds the float32 sums of the splits of K in order, so that every run gives the same bits."""
-    matrix, row, first_column = locate_tile(a, 1, COLUMNS)
-    column = first_column + tl.arange(0, COLUMNS)
+    tile, column = locate_tile(a, 1, COLUMNS), tl.arange(0, COLUMNS)
     if PDL:
         pdl_wait()
         pdl_launch_dependents()
     total = tl.zeros([COLUMNS], tl.float32)
     for split in tl.static_range(SPLITS):
-        start = ((split * a.batch + matrix) * a.rows + row) * a.columns
-        total += tl.load(partials + start + column, column < a.columns, 0.0)
-    row += tl.zeros_like(column)  # Triton 3.9's interpreter cannot join a scalar mask to a vector
-    store_tile(a, total + load_bias(a, matrix, column), matrix, row, column)
+        start = ((split * a.batch + tile.matrix) * a.rows + tile.first_row) * a.columns
+        place = tile.first_column + column
+        total += tl.load(partials + start + place, place < a.columns, 0.0)
+    # Triton 3.9's interpreter cannot join a scalar mask to a vector.
+    row = rows_of(a, tile, tl.zeros_like(column))
+    store_tile(a, tile, total + load_bias(a, tile, column), row, column)

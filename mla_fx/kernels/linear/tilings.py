@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-SPLITS = (1, 2, 4, 8)
+SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 6
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 
@@ -39,6 +39,39 @@ class Shape(NamedTuple):
     blocks: int
 
 
+class Work(NamedTuple):
+    """What the busiest SM does, or the microseconds that a unit of each takes."""
+
+    mma_weights: float  # millions unpacked
+    wgmma_weights: float
+    exposed_weights: float  # those of them that too few warps unpack to hide their own latency
+    activations: float  # millions copied to shared memory
+    mma_products: float  # millions
+    wgmma_products: float
+    results: float  # thousands
+    steps: float  # one after another, each with its barriers
+    waves: float  # of CTAs, each of which first waits for memory
+    second_kernels: float  # that add the splits
+    split_sums: float  # millions, of all SMs
+    launches: float = 1
+
+
+# From `python -m benchmarks.fit_tilings` on an H100.
+MICROSECONDS = Work(
+    mma_weights=19.9,
+    wgmma_weights=23.9,
+    exposed_weights=2.16,
+    activations=0.681,
+    mma_products=0.501,
+    wgmma_products=0.316,
+    results=0.0753,
+    steps=0.165,
+    waves=1.54,
+    second_kernels=1.4,
+    split_sums=1.31,
+    launches=0.188,
+)
+
 # columns, blocks, warps
 _MMA = ((16, 16, 4), (16, 32, 8), (32, 16, 4), (32, 16, 8), (32, 32, 8), (64, 16, 4), (64, 32, 8))
 _MMA_64_ROWS = ((32, 16, 8), (64, 8, 4), (128, 8, 8), (64, 4, 4))
@@ -56,11 +89,15 @@ def tilings(
     found = []
     for tiling in _with_splits(_gluon_tiles(shape.rows, arch), shape):
         each = -(-tiling.ctas(*shape[:3]) * tiling.splits // multiprocessors)
-        stages, resident = _stages(tiling, each, shared_memory)
+        stages = _stages(tiling, each, shared_memory)
         if stages and (tiling.splits == 1 or each <= 2):
-            cost = _microseconds(tiling, shape, each, resident)
-            found.append((cost, tiling._replace(stages=stages)))
-    return tuple(tiling for _, tiling in sorted(found))
+            found.append(tiling._replace(stages=stages))
+
+    def microseconds(tiling: Tiling) -> float:
+        work = work_of(tiling, shape, multiprocessors, shared_memory)
+        return sum(amount * rate for amount, rate in zip(work, MICROSECONDS, strict=True))
+
+    return tuple(sorted(found, key=microseconds))
 
 
 def _with_splits(tiles: Iterable[Tiling], shape: Shape) -> Iterator[Tiling]:
@@ -70,13 +107,17 @@ def _with_splits(tiles: Iterable[Tiling], shape: Shape) -> Iterator[Tiling]:
             yield tiling  # else the last split would be empty
 
 
-def _portable(shape: Shape, arch: str, multiprocessors: int, itemsize: int) -> tuple[Tiling, ...]:
-    """The most splits that leave an SM few CTAs: two, or eight of the smallest."""
-    rows = min(max(_height(shape.rows), 16), 256 // itemsize)
+def portable_tile(rows: int, arch: str, itemsize: int, warps: int = 4) -> Tiling:
+    rows = min(max(_height(rows), 16), 256 // itemsize)
     blocks = 2 if itemsize == 4 and rows > 16 else 4
     stages = 3 if arch.startswith("sm") else 2  # AMD's GPUs have less shared memory
-    tiles = [Tiling("portable", rows, 16 * warps, blocks, warps, stages) for warps in (4, 8)]
-    room = multiprocessors * (8 if rows == 16 else 2)
+    return Tiling("portable", rows, 16 * warps, blocks, warps, stages)
+
+
+def _portable(shape: Shape, arch: str, multiprocessors: int, itemsize: int) -> tuple[Tiling, ...]:
+    """The most splits that leave an SM few CTAs: two, or eight of the smallest."""
+    tiles = [portable_tile(shape.rows, arch, itemsize, warps) for warps in (4, 8)]
+    room = multiprocessors * (8 if tiles[0].rows == 16 else 2)
     found = [
         tiling
         for tiling in _with_splits(tiles, shape)
@@ -99,29 +140,33 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
 
 
-def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> tuple[int, int]:
-    """How many steps are in flight, or 0 if too few fit, and how many CTAs run side by side."""
+def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> int:
+    """How many steps are in flight, or 0 if too few fit."""
     step_bytes = tiling.step_bytes
     fewest = 3 if tiling.kernel == "wgmma" else 2
     stages = min((shared_memory - _RESERVED_BYTES) // 2 // step_bytes, 4)
     if ctas_each == 1 or stages < fewest:
         stages = min(shared_memory // step_bytes, _MOST_STAGES)
-    if stages < fewest:
-        return 0, 0
-    return stages, min(ctas_each, shared_memory // (stages * step_bytes))
+    return stages if stages >= fewest else 0
 
 
-def _microseconds(tiling: Tiling, shape: Shape, ctas_each: int, resident: int) -> float:
-    """The busiest SM's time. The rates were fitted to 214 timings on an H200."""
-    wgmma, steps = tiling.kernel == "wgmma", ctas_each * tiling.steps(shape.blocks)
-    depth = steps * tiling.blocks * 32 / 1e6
-    few_warps = resident * tiling.warps <= 4  # too few to hide their own latency
-    unpacking = depth * tiling.columns * ((22.2 if wgmma else 19.7) + 4.1 * few_warps)
-    activations = depth * tiling.rows * 8.8
-    products = depth * tiling.rows * tiling.columns * (0.30 if wgmma else 0.44)
-    slices = tiling.blocks // 4 if tiling.kernel == "mma" else 1
-    results = ctas_each * tiling.rows * tiling.columns * slices * 7.5e-5
-    time = unpacking + activations + products + results + 0.1 * steps / resident
-    if tiling.splits > 1:
-        time += 0.66 + 2.4e-6 * tiling.splits * shape.batch * shape.rows * shape.columns
-    return time
+def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: int) -> Work:
+    t, wgmma, is_split = tiling, tiling.kernel == "wgmma", tiling.splits > 1
+    ctas = -(-t.ctas(*shape[:3]) * t.splits // multiprocessors)
+    resident = min(ctas, shared_memory // (t.stages * t.step_bytes))
+    steps = ctas * t.steps(shape.blocks)
+    depth = steps * t.blocks * 32 / 1e6
+    weights = depth * t.columns
+    return Work(
+        mma_weights=weights * (not wgmma),
+        wgmma_weights=weights * wgmma,
+        exposed_weights=weights * (resident * t.warps <= 4),
+        activations=depth * t.rows,
+        mma_products=weights * t.rows * (not wgmma),
+        wgmma_products=weights * t.rows * wgmma,
+        results=ctas * t.rows * t.columns * (1 if wgmma else t.blocks // 4) / 1e3,
+        steps=steps / resident,
+        waves=-(-ctas // resident),
+        second_kernels=is_split,
+        split_sums=is_split * t.splits * shape.batch * shape.rows * shape.columns / 1e6,
+    )

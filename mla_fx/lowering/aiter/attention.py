@@ -1,172 +1,126 @@
 """Attention on AITER's MLA kernels. This has not run on an AMD GPU."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mla_fx.errors import ExecutorError
-from mla_fx.lowering.aiter import allow_list, routes, settings
-from mla_fx.lowering.aiter.allow_list import ALIGNMENT, LATENT, ROW
-from mla_fx.lowering.aiter.indices import (
-    Listing,
-    each_token_a_request,
-    kv_buffer,
-    list_keys,
-    rows_spanned,
-    table_entries,
-)
+from mla_fx.kernels.aiter import ROW
+from mla_fx.lowering.aiter import releases, routes
 from mla_fx.lowering.aiter.installation import Aiter, aiter_for, why_switched_off
-from mla_fx.lowering.aiter.metadata import metadata_for
-from mla_fx.lowering.aiter.operands import as_integers, prepare
+from mla_fx.lowering.aiter.listing import Listing, listing_of
+from mla_fx.lowering.aiter.metadata import Metadata
 from mla_fx.lowering.aiter.routes import Route
 from mla_fx.lowering.attention_problem import AttentionProblem
-from mla_fx.lowering.registry import planned
+from mla_fx.lowering.device import gpu, why_no_triton
 from mla_fx.lowering.torch import attention as torch_executor
 from mla_fx.lowering.triton import attention as triton_executor
+from mla_fx.ops.attention import attention
 from mla_fx.ops.attention_call import AttentionCall
-from mla_fx.ops.policy import Policy
+from mla_fx.ops.policy import Policy, policy_of
+from mla_fx.torch_internals.names import current_gpu
+
+if TYPE_CHECKING:
+    from mla_fx.lowering.aiter.launches import Launches
 
 
 class Plan(NamedTuple):
-    problem: AttentionProblem
-    policy: Policy
     aiter: Aiter
-    small: Route
-    large: Route
+    launches: "Launches"
+    metadata: Metadata
+    sm_scale: float
 
 
-def _plan_or_reason(problem: AttentionProblem, policy: Policy) -> Plan | str:
-    aiter = aiter_for(problem.device)
+def _route_or_reason(p: AttentionProblem, policy: Policy) -> tuple[Aiter, Listing, Route] | str:
+    aiter = aiter_for(p.device)
     if isinstance(aiter, str):
         return aiter
-    seen = routes.as_aiter_sees_it(problem)
-    if reason := routes.why_unfit(seen, policy, aiter.arch):
+    listing = listing_of(p)
+    route = routes.find_route(p, listing, policy, aiter)
+    if isinstance(route, str):
+        return route
+    if p.device.type == "cuda" and (reason := why_no_triton(p.device, forced=False)):
         return reason
-    small, large = (routes.find_route(seen, policy, aiter.arch, choice) for choice in (False, True))
-    if isinstance(small, str):
-        return small
-    assert isinstance(large, Route)
-    return Plan(problem, policy, aiter, small, large)
+    return releases.why_untrusted(aiter, route.cell, p.device) or (aiter, listing, route)
 
 
 def supports(problem: AttentionProblem, policy: Policy) -> str | None:
-    found = _plan_or_reason(problem, policy)
+    found = _route_or_reason(problem, policy)
     return found if isinstance(found, str) else None
 
 
-def plan(problem: AttentionProblem, policy: Policy) -> Plan:
-    found = _plan_or_reason(problem, policy)
-    if isinstance(found, str):
+def plan(problem: AttentionProblem, policy: Policy) -> Plan | None:
+    """None if there is nothing for a kernel to read."""
+    from mla_fx.lowering.aiter.launches import Launches
+
+    p, call = problem, problem.call
+    if 0 in (call.requests, p.entries, p.picks, *call.q_latent.shape, *call.latent_cache.shape):
+        return None
+    _check_shapes(p)
+    if isinstance(found := _route_or_reason(p, policy), str):
         raise ExecutorError(found)
-    return found
+    aiter, listing, route = found
+    sm_scale = abs(call.scale) if 0 < abs(call.scale) < math.inf else 1.0
+    launches = Launches(p, listing, route, gpu(p.device), call.scale / sm_scale)
+    return Plan(aiter, launches, Metadata(p, listing, route, aiter), float(sm_scale))
 
 
-def run(plan: Plan, call: AttentionCall) -> tuple[Tensor, Tensor]:
-    if 0 in (call.requests, call.q_latent.numel(), call.latent_cache.numel(), table_entries(call)):
-        return torch_executor.run(None, call)  # there is nothing for a kernel to read
-    _check_shapes(call)
-    if reason := why_switched_off() or _why_out_of_reach(call.latent_cache):
-        return _run_elsewhere(plan, call, reason)
-    torch_executor.reject_pages_out_of_range(call)
-    with torch.cuda.device_of(call.q_latent):  # AITER's planner looks at the current device
-        return _attend(plan, call)
-
-
-def _check_shapes(call: AttentionCall) -> None:
+def _check_shapes(p: AttentionProblem) -> None:
+    call = p.call
     tokens, requests = call.q_latent.shape[0], call.requests
     if call.qo_indptr is None and tokens % requests:
         raise ValueError(f"{requests} requests cannot share {tokens} tokens equally")
-    if call.kv_indptr is None and table_entries(call) % requests:
-        raise ValueError(f"{requests} requests cannot share {table_entries(call)} pages equally")
+    if call.kv_indptr is None and p.entries % requests:
+        raise ValueError(f"{requests} requests cannot share {p.entries} pages equally")
     if call.qo_indptr is not None and call.qo_indptr.shape != (requests + 1,):
         raise ValueError(f"qo_indptr has shape {list(call.qo_indptr.shape)}, not [{requests + 1}]")
+    if call.indices is not None and call.indices.shape != (tokens, p.picks):
+        raise ValueError(f"indices has shape {list(call.indices.shape)}, not [{tokens}, picks]")
     if call.visible is not None:
-        keys = table_entries(call) // requests * call.latent_cache.shape[1]
-        if call.visible.shape not in ((1, 1, 1, keys), (requests, 1, 1, keys)):
+        keys = p.picks or p.entries // requests * call.latent_cache.shape[1]
+        rows = tokens if p.picks else requests
+        if call.visible.shape not in ((1, 1, 1, keys), (rows, 1, 1, keys)):
             shape = list(call.visible.shape)
-            raise ValueError(f"visible has shape {shape}, not [{requests}, 1, 1, {keys}]")
+            raise ValueError(f"visible has shape {shape}, not [{rows}, 1, 1, {keys}]")
 
 
-def _why_out_of_reach(cache: Tensor) -> str | None:
-    """What the problem does not tell: the cache's address and its exact span."""
-    if cache.data_ptr() % ALIGNMENT:
-        return f"AITER needs a cache aligned to {ALIGNMENT} bytes; give it a buffer of its own"
-    if rows_spanned(cache) * ROW * cache.element_size() >= allow_list.CACHE_BYTES:
-        return routes.why_cache_too_large()
-    return None
+def run(plan: Plan | None, call: AttentionCall) -> tuple[Tensor, Tensor]:
+    if plan is None:
+        return torch_executor.run(None, call)
+    aiter, launches, metadata, sm_scale = plan
+    listing, route, index = launches.listing, launches.route, launches.problem.device.index
+    if reason := why_switched_off():  # AITER reads its switches at each call
+        return _run_elsewhere(launches.problem, call, reason)
+    if index is None:
+        torch_executor.reject_pages_out_of_range(call)
+    elif index != current_gpu():  # AITER's planner looks at the current device
+        with torch.cuda.device(index):
+            return run(plan, call)
 
-
-def _run_elsewhere(plan: Plan, call: AttentionCall, reason: str) -> tuple[Tensor, Tensor]:
-    if plan.policy.executor == "aiter":
-        raise ExecutorError(f"mla_fx.executor='aiter' cannot run this attention: {reason}.")
-    name = "torch" if triton_executor.supports(plan.problem, plan.policy) else "triton"
-    executor, its_plan = planned("attention", plan.problem, plan.policy._replace(executor=name))
-    return executor.run(its_plan, call)
-
-
-def _attend(plan: Plan, call: AttentionCall) -> tuple[Tensor, Tensor]:
-    aiter = plan.aiter
-    keys = table_entries(call) * call.latent_cache.shape[1]
-    route = plan.small if keys < settings.PERSISTENT_FROM_KEYS else plan.large
-    if call.qo_indptr is not None and route.tokens == 1:
-        call, stray = each_token_a_request(call)
-        listing = list_keys(call, 1)._replace(stray=stray)
-    else:
-        listing = list_keys(call, route.tokens)
-    metadata = metadata_for(aiter, route, listing, call.requests, keys)
-    operands = prepare(call, route, plan.problem.rope_scale == "latent", aiter.fp8)
-
-    q = as_integers(operands.q)
-    if route.tokens == 1:
-        q = q.view(call.requests, -1, ROW)
-    tokens, heads, _ = q.shape
-    if listing.arrange is not None:
-        q = q[listing.arrange]
-    if heads < route.heads:
-        q = torch.nn.functional.pad(q, (0, 0, 0, route.heads - heads))
-    # AITER reads the first stride even where there is one token, and torch leaves that one free.
-    q = q.as_strided(q.shape, (route.heads * ROW, ROW, 1)).view(operands.q.dtype)
-    out = q.new_empty(tokens, route.heads, LATENT, dtype=torch.bfloat16)
-    arguments = (
-        *(q, kv_buffer(call), out, metadata.qo_indptr, metadata.kv_indptr, listing.kv_indices),
-        metadata.kv_last_page_lens,
-        route.tokens or tokens,  # for ragged requests a bound, which only sizes the grid
-    )
-    lse = None
+    made = launches.prepare(call)
+    indices, keywords = metadata.get(made.qo_indptr, made.kv_indptr, made.kv_indices)
+    rows = call.latent_cache.as_strided((listing.rows_spanned, 1, 1, ROW), (ROW, ROW, ROW, 1))
+    out, lse = launches.aiter_out(), None
+    # For ragged requests the last is a bound, which only sizes the grid.
+    arguments = made.q, rows, out, *indices, listing.tokens_each or listing.tokens
     if route.kernel.mode == "prefill":
-        aiter.mla_prefill_fwd(*arguments, sm_scale=operands.sm_scale)
+        aiter.mla_prefill_fwd(*arguments, sm_scale=sm_scale)
     else:
         _, lse = aiter.mla_decode_fwd(
             *arguments,
-            sm_scale=operands.sm_scale,
-            q_scale=operands.q_scale,
-            kv_scale=operands.kv_scale,
-            return_lse=call.return_lse,
-            **metadata.keywords,
+            sm_scale=sm_scale,
+            q_scale=made.q_scale,
+            kv_scale=made.kv_scale,
+            return_lse=route.cell.lse,
+            **keywords,
         )
-
-    out = out[:, :heads].to(plan.problem.out_dtype)
-    if operands.out_factor is not None:
-        out.mul_(operands.out_factor)
-    out = _by_token(out, listing, math.nan if call.nan_if_empty else 0, 0)
-    out = out.contiguous().view(call.q_latent.shape)
-    if lse is None or not call.return_lse:
-        return out, out.new_empty(0, dtype=torch.float32)
-    lse = _by_token(lse[:, :heads, None] * math.log2(math.e), listing, -math.inf, -math.inf)
-    return out, lse.contiguous().view(out.shape[:2])
+    return launches.finish(made, out, lse)
 
 
-def _by_token(results: Tensor, listing: Listing, if_empty: float, if_stray: float) -> Tensor:
-    """Puts results back in the tokens' order, and overwrites those that came from padding."""
-    if listing.restore is not None:
-        results = results[listing.restore]
-    for rows, value in (
-        (listing.sees_bad_page, math.nan),
-        (listing.empty, if_empty),
-        (listing.stray, if_stray),
-    ):
-        if rows is not None:
-            results.masked_fill_(rows[:, None, None], value)
-    return results
+def _run_elsewhere(p: AttentionProblem, call: AttentionCall, reason: str) -> tuple[Tensor, Tensor]:
+    if call.executor == "aiter":
+        raise ExecutorError(f"mla_fx.executor='aiter' cannot run this attention: {reason}.")
+    name = "torch" if triton_executor.supports(p, policy_of(call)) else "triton"
+    return attention(*call._replace(executor=name))

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mla_fx.kernels.common.trials import is_capturing
+from mla_fx.torch_internals.names import current_raw_stream
+
 Buffers = tuple[Tensor, ...]
 Layouts = Sequence[tuple[Any, torch.dtype]]  # a shape and a type for each buffer
 
 
-def current_stream(device: torch.device) -> Hashable:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def current_stream(device: torch.device) -> int:
+    return 0 if device.index is None else current_raw_stream(device.index)
 
 
 def _bytes(buffers: Buffers) -> int:
@@ -58,22 +57,24 @@ class BufferCache:
 
     def __init__(self, most_entries: int, most_bytes: int) -> None:
         self.most_entries, self.most_bytes = most_entries, most_bytes
-        self.recent: OrderedDict[Hashable, Buffers] = OrderedDict()
-        self.pinned: dict[Hashable, Buffers] = {}
+        self.recent: OrderedDict[tuple, Buffers] = OrderedDict()
+        self.pinned: dict[tuple, Buffers] = {}
         self._lock = threading.Lock()
 
     def get(
         self,
-        key: Hashable,
+        name: Hashable,
         device: torch.device,
         layouts: Callable[[], Layouts],
-        fill: Callable[[Buffers], Any],
+        fill: Callable[[Buffers], Any] | None,
         constant: bool,
     ) -> Buffers:
         """`fill` runs once on new buffers. `constant`: nothing writes to them after that."""
-        key = key, device, current_stream(device), threading.get_ident()
+        key = name, device, current_stream(device), threading.get_ident()
         capturing = is_capturing(device)
         with self._lock:
+            if capturing and constant:  # a capture rarely runs on the stream of its warm-up
+                key = next((k for k in (*self.pinned, *self.recent) if k[:2] == key[:2]), key)
             found = self.pinned.get(key)
             if found is None and key in self.recent:
                 self.recent.move_to_end(key)
@@ -82,7 +83,8 @@ class BufferCache:
         if found is not None:
             return found
         buffers = (_allocate if capturing else _allocate_to_keep)(layouts(), device)
-        fill(buffers)
+        if fill is not None:
+            fill(buffers)
         if not capturing and _bytes(buffers) <= self.most_bytes:
             with self._lock:
                 self.recent[key] = buffers
@@ -90,7 +92,7 @@ class BufferCache:
                     self.recent.popitem(last=False)
         return buffers
 
-    def _pin(self, key: Hashable) -> bool:
+    def _pin(self, key: tuple) -> bool:
         if not self._within_bounds([*self.pinned.values(), self.recent[key]]):
             return False
         self.pinned[key] = self.recent.pop(key)

@@ -16,6 +16,7 @@ from mla_fx.lowering.aiter.allow_list import FP8_OF
 from mla_fx.lowering.device import gpu
 
 OLDEST = (0, 1, 20)
+NEWEST_READ = (0, 1, 20)
 TAG = "v" + ".".join(map(str, OLDEST))
 INSTALL = f"install AITER {TAG} from source, with its tags (https://github.com/ROCm/aiter)"
 USE_TRITON = "use the triton executor"
@@ -74,6 +75,7 @@ class Aiter(NamedTuple):
     get_mla_metadata_info_v1: Callable[..., Any]
     get_mla_metadata_v1: Callable[..., Any]
     gemm_a16wfp4: Callable[..., Any]
+    get_mla_decode_shape_support: Callable[..., Any] | None
 
 
 def architecture(device: torch.device) -> str | None:
@@ -142,6 +144,9 @@ def _load() -> Aiter | str:
         if change := "it is gone" if function is None else _change(function, wanted):
             return f"AITER {version} has changed {wanted.module}.{name}: {change}; {INSTALL}"
         functions[name] = function
+    functions["get_mla_decode_shape_support"] = getattr(
+        package, "get_mla_decode_shape_support", None
+    )
     chip = importlib.import_module("aiter.jit.utils.chip_info")
     return Aiter(version, chip.get_gfx(), chip.get_cu_num(), package.dtypes.fp8, **functions)  # type: ignore[arg-type]
 
@@ -152,12 +157,19 @@ def _version() -> str:
     return importlib.metadata.version("amd-aiter")
 
 
-def is_recent(version: str) -> bool:
+def _release(version: str) -> tuple[tuple[int, ...], bool]:
+    """Its numbers, and whether it comes before the release of those numbers."""
     parts = re.match(r"(\d+)\.(\d+)\.(\d+)(\.dev|a|b|rc)?", version)
-    if parts is None:
-        return False
-    release = tuple(map(int, parts.groups()[:3]))
-    return release > OLDEST or (release == OLDEST and parts[4] is None)
+    return (tuple(map(int, parts.groups()[:3])), parts[4] is not None) if parts else ((), False)
+
+
+def is_recent(version: str) -> bool:
+    release, is_early = _release(version)
+    return release > OLDEST or (release == OLDEST and not is_early)
+
+
+def is_newer_than_read(version: str) -> bool:
+    return _release(version)[0] > NEWEST_READ
 
 
 def _change(function: Callable[..., Any], wanted: Signature) -> str | None:

@@ -1,6 +1,5 @@
 """AITER's `gemm_a16wfp4`, which quantizes the activations too. This has not run on an AMD GPU."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,14 @@ from mla_fx.errors import ExecutorError
 from mla_fx.formats import as_bytes
 from mla_fx.lowering.aiter.allow_list import GEMM_ARCHS, GEMM_ELEMENTS
 from mla_fx.lowering.aiter.installation import USE_TRITON, Aiter, aiter_for
-from mla_fx.lowering.aiter.settings import gemm_config
+from mla_fx.lowering.aiter.releases import GemmShape, why_untrusted
+from mla_fx.lowering.aiter.settings import gemm_config, tuned_shape
+from mla_fx.lowering.layouts import Layout
 from mla_fx.lowering.linear_problem import LinearProblem
 from mla_fx.lowering.torch import linear as torch_executor
-from mla_fx.ops.linear_call import Layout, LinearCall
+from mla_fx.ops.linear_call import LinearCall
 from mla_fx.ops.policy import Policy
+from mla_fx.torch_internals.names import current_gpu
 
 
 class Plan(NamedTuple):
@@ -24,7 +26,7 @@ class Plan(NamedTuple):
 
 
 def _span(layout: Layout) -> int:
-    return sum(size * max(step, 1) for size, step in zip(layout.shape, layout.strides, strict=True))
+    return sum((size - 1) * step for size, step in zip(layout.shape, layout.strides, strict=True))
 
 
 def supports(problem: LinearProblem, policy: Policy) -> str | None:
@@ -53,9 +55,12 @@ def supports(problem: LinearProblem, policy: Policy) -> str | None:
             f"AITER's GEMM reads past the scales unless K is a multiple of {block}, and K is "
             f"{p.depth}; pad K, or {USE_TRITON}"
         )
-    if max(max(p.rows, p.columns) * p.depth, _span(p.codes), _span(p.scales)) >= GEMM_ELEMENTS:
+    if (
+        max(max(p.rows, p.columns) * p.depth, *map(_span, (p.x, p.codes, p.scales)))
+        >= GEMM_ELEMENTS
+    ):
         return "AITER's GEMM has 32-bit offsets, and an operand is too large for them; split it"
-    return None
+    return why_untrusted(aiter, GemmShape(*tuned_shape(p.rows, p.columns, p.depth)), p.device)
 
 
 def plan(problem: LinearProblem, policy: Policy) -> Plan:
@@ -65,23 +70,28 @@ def plan(problem: LinearProblem, policy: Policy) -> Plan:
     return Plan(problem, aiter, gemm_config(problem.rows, problem.columns, problem.depth))
 
 
-def _with_positive_strides(packed: Tensor) -> Tensor:
-    packed = as_bytes(packed)
-    return packed.clone(memory_format=torch.contiguous_format) if 0 in packed.stride() else packed
+def _with_positive_strides(matrix: Tensor) -> Tensor:
+    return matrix.clone(memory_format=torch.contiguous_format) if 0 in matrix.stride() else matrix
 
 
 def run(plan: Plan, call: LinearCall) -> Tensor:
-    p = plan.problem
+    p, x = plan.problem, call.x
     if 0 in (p.rows, p.columns, p.depth):
         return torch_executor.run(p, call)
-    x = call.x.contiguous().as_strided((p.rows, p.depth), (p.depth, 1))
-    codes, scales = _with_positive_strides(call.codes), _with_positive_strides(call.scales)
+    if p.device.index is not None and p.device.index != current_gpu():
+        with torch.cuda.device(p.device):
+            return run(plan, call)
+    flat = x.dim() == 2
+    operands = (
+        x if flat else x.reshape(p.rows, p.depth),
+        as_bytes(call.codes),
+        as_bytes(call.scales),
+    )
     dtype = p.out_dtype if call.bias is None else torch.float32  # so that a sum is rounded once
-    with torch.cuda.device_of(x):
-        out = plan.aiter.gemm_a16wfp4(x, codes, scales, dtype=dtype, config=dict(plan.config))
+    out = plan.aiter.gemm_a16wfp4(
+        *map(_with_positive_strides, operands), dtype=dtype, config=dict(plan.config)
+    )
     if call.bias is not None:
-        out += call.bias
-    # MXFP4 has no NaN and no infinity, so AITER's rounding hides both. Zero times them is NaN.
-    largest = torch.linalg.vector_norm(x, math.inf, dim=1, keepdim=True)
-    out += largest.mul_(0)
-    return out.to(p.out_dtype).view(*call.x.shape[:-1], p.columns)
+        total = out if dtype == p.out_dtype else torch.empty_like(out, dtype=p.out_dtype)
+        out = torch.add(out, call.bias, out=total)
+    return out if flat else out.view(*x.shape[:-1], p.columns)

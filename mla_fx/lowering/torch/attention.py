@@ -9,8 +9,9 @@ from torch import Tensor
 from mla_fx.lowering.attention_problem import AttentionProblem
 from mla_fx.lowering.torch import attention_tiles
 from mla_fx.lowering.torch.attention_cache import Cache, Keys
+from mla_fx.lowering.torch.attention_picks import by_token
 from mla_fx.lowering.torch.attention_tiles import Block
-from mla_fx.ops.attention_call import AttentionCall, output_dtype
+from mla_fx.ops.attention_call import AttentionCall, lse_shape, output_dtype
 from mla_fx.ops.policy import Policy
 from mla_fx.torch_internals.names import assert_async
 
@@ -36,29 +37,35 @@ def supports(problem: AttentionProblem, policy: Policy) -> str | None:
     return None
 
 
-def plan(problem: AttentionProblem, policy: Policy) -> None:
-    return None
-
-
-def run(plan: None, call: AttentionCall) -> tuple[Tensor, Tensor]:
+def run(plan: object, call: AttentionCall) -> tuple[Tensor, Tensor]:
     q = call.q_latent
     tokens, heads, width = q.shape
     entries = len(call.latent_cache if call.kv_indices is None else call.kv_indices)
     reject_pages_out_of_range(call)
     # The row after the last takes the results of the padding.
     out = q.new_zeros(tokens + 1, heads, width, dtype=output_dtype(call))
-    lse = q.new_full((tokens + 1, heads) if call.return_lse else (0,), -math.inf, dtype=torch.float)
+    shape = lse_shape(call)
+    lse = q.new_full((tokens + 1, *shape[1:]) if shape[1:] else shape, -math.inf, dtype=torch.float)
     if call.requests > 0 and tokens * heads > 0:
         table = attention_tiles.spans(call, call.kv_indptr, call.kv_stops, entries)
-        cache = Cache(call, table.first)
+        cache, stray = Cache(call, table.first), None
+        if call.indices is not None:
+            entries = call.indices.numel()
+            call, cache, stray = by_token(call, call.indices, table)
+            table = attention_tiles.spans(call, None, None, entries)
         with torch.autocast(q.device.type, enabled=False):
             for block in attention_tiles.blocks(call, table, entries):
                 _store(call, block, _attend(call, block, cache), out, lse)
+        if stray is not None:
+            out[:tokens].masked_fill_(stray[:, None, None], 0)
     return out[:tokens], lse[:tokens]
 
 
 def reject_pages_out_of_range(call: AttentionCall) -> None:
     table, pages = call.kv_indices, call.latent_cache.shape[0]
+    if table is None and call.indices is not None and call.torch_indexing:
+        slots = pages // max(call.requests, 1) * call.latent_cache.shape[1]
+        table, pages = call.indices.clamp_min(-1).flatten(), slots
     if table is None or not call.torch_indexing:
         return
     bad = (table < -pages) | (table >= pages)
@@ -177,6 +184,8 @@ def _store(call: AttentionCall, block: Block, found: Partial, out: Tensor, lse: 
     if _may_hold(empty := top == -math.inf):
         sums.masked_fill_(empty, math.nan if call.nan_if_empty else 0)
     out[block.token, block.heads] = sums.to(out.dtype)
-    if call.return_lse:
+    if lse.dim() > 1:
         logs = torch.where(top.isinf(), top, top * LOG2_E + total.log2())
-        lse[block.token, block.heads] = logs[..., 0]
+        lse[block.token, block.heads] = (
+            torch.cat([logs, top], -1) if call.return_max_logit else logs[..., 0]
+        )

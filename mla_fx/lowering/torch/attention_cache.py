@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mla_fx.formats import MXFP4, Format
 from mla_fx.lowering.torch.unpacking import pair_table, unpack_mxfp4, widen
-from mla_fx.ops.attention_call import AttentionCall
+from mla_fx.ops.attention_call import AttentionCall, cache_formats
 
 
 class Keys(NamedTuple):
@@ -16,21 +17,25 @@ class Keys(NamedTuple):
 
 
 class Cache:
-    def __init__(self, call: AttentionCall, first_entries: Tensor) -> None:
+    def __init__(
+        self, call: AttentionCall, first_entries: Tensor, picks: Tensor | None = None
+    ) -> None:
         """`first_entries` is where each request's part of the page table starts."""
-        self.call, self.first_entries = call, first_entries
+        self.call, self.first_entries, self.picks = call, first_entries, picks
         pool = call.latent_cache
         self.dense = (
             call.kv_indptr is None and call.kv_indices is None and len(pool) == call.requests
         )
-        self.pairs = pair_table(call.code_table, pool.device) if pool.dtype == torch.uint8 else None
+        self.formats = cache_formats(call)
+        self.pairs = pair_table(call.code_table, pool.device) if MXFP4 in self.formats else None
 
     def read(self, requests: slice | Tensor, keys: slice) -> Keys:
         call = self.call
         pages, page_size, _ = call.latent_cache.shape
-        if self.dense:
+        if self.dense and self.picks is None:
             return Keys(*self._parts(requests, keys), None)
         key = torch.arange(keys.start, keys.stop, device=call.q_latent.device)
+        key = key if self.picks is None else self.picks[requests, keys]
         page = self.first_entries[requests, None] + key // page_size
         if pages == 0:
             latent, rope = (key.new_zeros(*page.shape, q.shape[2]).float() for q in call[:2])
@@ -44,20 +49,19 @@ class Cache:
         return Keys(*self._parts(page.clamp(0, pages - 1), key % page_size), bad_page)
 
     def _parts(self, page: slice | Tensor, slot: slice | Tensor) -> tuple[Tensor, Tensor]:
-        def values(pool: Tensor, scale: Tensor | None) -> Tensor:
+        def values(format: Format, pool: Tensor, scale: Tensor | None) -> Tensor:
             stored = _select(pool, page, slot)
-            if scale is None:
-                return widen(stored)
-            if self.pairs is not None:
-                return unpack_mxfp4(stored, _select(scale, page, slot), self.pairs)
-            factor = scale if scale.numel() == 1 else _select(scale, page, slot)
-            return widen(stored) * factor.float()[..., None]
+            if scale is not None and format.group != "tensor":
+                scale = _select(scale, page, slot)
+            if format == MXFP4:
+                return unpack_mxfp4(stored, scale, self.pairs)  # type: ignore[arg-type]
+            return format.dequantize(widen(stored), scale)
 
         call = self.call
-        latent = values(call.latent_cache, call.latent_scale)
+        latent = values(self.formats[0], call.latent_cache, call.latent_scale)
         if call.q_rope.shape[2] == 0:
             return latent, latent[..., :0]
-        return latent, values(call.rope_cache, call.rope_scale)
+        return latent, values(self.formats[1], call.rope_cache, call.rope_scale)
 
 
 def _select(pool: Tensor, page: slice | Tensor, slot: slice | Tensor) -> Tensor:

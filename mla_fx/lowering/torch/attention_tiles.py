@@ -113,11 +113,11 @@ def _batches(call: AttentionCall, queries: Spans, table: Spans, entries: int) ->
             yield Batch(part, tokens, keys)
 
 
-def _block(
-    call: AttentionCall, batch: Batch, nth: slice, tile_keys: int, queries: Spans, table: Spans
-) -> Block:
-    tokens, requests = len(call.q_latent), batch.requests
-    place = torch.arange(nth.start, nth.stop, device=call.q_latent.device)
+def token_ranges(
+    call: AttentionCall, requests: slice | Tensor, place: Tensor, queries: Spans, table: Spans
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The numbers of the tokens at some places of some requests, and the keys that they see."""
+    tokens = len(call.q_latent)
     token, count = queries.first[requests, None] + place, queries.size[requests, None]
     held = table.size[requests, None] * call.latent_cache.shape[1]
     ends = held if call.kv_lens is None else call.kv_lens[requests, None].long().clamp_min(0)
@@ -125,13 +125,21 @@ def _block(
         ends = ends - (count - 1 - place)
     ends = ends.minimum(held)
     if call.qo_indptr is not None:
-        padding = place >= count
+        padding = (place < 0) | (place >= count)
         token, ends = token.masked_fill(padding, tokens), torch.where(padding, 0, ends)
     if call.key_ends is not None:
         ends = ends.minimum(call.key_ends[token.clamp_max(tokens - 1)])
     starts = token.new_zeros(1, 1)
     if call.key_starts is not None:
         starts = starts.maximum(call.key_starts[token.clamp_max(tokens - 1)])
+    return token, starts, ends
+
+
+def _block(
+    call: AttentionCall, batch: Batch, nth: slice, tile_keys: int, queries: Spans, table: Spans
+) -> Block:
+    requests, place = batch.requests, torch.arange(nth.start, nth.stop, device=call.q_latent.device)
+    token, starts, ends = token_ranges(call, requests, place, queries, table)
 
     if token.is_cpu:  # where looking is free
         first, latest_start, earliest_end, stop = map(int, (*starts.aminmax(), *ends.aminmax()))

@@ -17,10 +17,6 @@ def supports(problem: LinearProblem, policy: Policy) -> str | None:
     return None
 
 
-def plan(problem: LinearProblem, policy: Policy) -> LinearProblem:
-    return problem
-
-
 def run(problem: LinearProblem, call: LinearCall) -> Tensor:
     batch, rows, columns, depth = problem.batch, problem.rows, problem.columns, problem.depth
     out = call.x.new_empty(*call.x.shape[:-1], columns, dtype=problem.out_dtype)

@@ -12,9 +12,5 @@ def supports(device: torch.device, policy: Policy) -> str | None:
     return None
 
 
-def plan(device: torch.device, policy: Policy) -> None:
-    return None
-
-
-def run(plan: None, call: QuantizeCall) -> tuple[Tensor, Tensor]:
+def run(plan: object, call: QuantizeCall) -> tuple[Tensor, Tensor]:
     return quantize_mxfp4(*call)

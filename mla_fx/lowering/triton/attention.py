@@ -1,21 +1,25 @@
 """Attention on our Triton kernels."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mla_fx.formats import FLOAT_TYPES, FP8_BLOCKS, FP8_TYPES, MXFP4, Format
 from mla_fx.lowering.attention_problem import AttentionProblem
 from mla_fx.lowering.device import gpu, why_no_triton
-from mla_fx.ops.attention_call import FP8_DTYPES, AttentionCall
+from mla_fx.ops.attention_call import AttentionCall
 from mla_fx.ops.policy import Policy
-
-if TYPE_CHECKING:
-    from mla_fx.lowering.triton.attention_plan import Plan
 
 WIDEST_LATENT = 512
 WIDEST_ROPE = 128
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_BY_ROW = (), ("float", "tensor"), ("float", "token")
+_BY_BLOCK = [(scale, block) for scale in ("float", "e8m0") for block in FP8_BLOCKS]
+FORMATS = {
+    MXFP4,
+    *(Format.of(dtype, *scaling) for dtype in FLOAT_TYPES + FP8_TYPES for scaling in _BY_ROW),
+    *(Format.of(dtype, *scaling) for dtype in FP8_TYPES for scaling in _BY_BLOCK),
+}
 
 
 def supports(problem: AttentionProblem, policy: Policy) -> str | None:
@@ -27,23 +31,31 @@ def supports(problem: AttentionProblem, policy: Policy) -> str | None:
             f"the kernel holds latent widths up to {WIDEST_LATENT} and rope widths up to "
             f"{WIDEST_ROPE}, not {p.latent_width} and {p.rope_width}"
         )
-    if p.q_dtype not in FLOATS + FP8_DTYPES or p.out_dtype not in FLOATS:
-        return f"the kernel has no {p.q_dtype} queries with {p.out_dtype} output; use bfloat16"
-    if p.rope_width and p.q_rope_dtype != p.q_dtype:
-        return f"the queries' parts are {p.q_dtype} and {p.q_rope_dtype}; give them one type"
-    mixed = {p.q_dtype, p.cache_dtype} == {torch.bfloat16, torch.float16}
-    if mixed or p.cache_dtype not in (*FLOATS, *FP8_DTYPES, torch.uint8):
-        return f"the kernel reads no {p.cache_dtype} cache under {p.q_dtype} queries; cast one"
+    query = p.call.q_latent.dtype
+    if query not in FLOAT_TYPES + FP8_TYPES or p.out_dtype not in FLOAT_TYPES:
+        return f"the kernel has no {query} queries with {p.out_dtype} output; use bfloat16"
+    if p.rope_width and p.call.q_rope.dtype != query:
+        return f"the queries' parts are {query} and {p.call.q_rope.dtype}; give them one type"
+    if not {p.latent, p.rope} <= FORMATS or not _fits_beside(p.rope, p.latent):
+        return f"the kernel reads no cache of {p.latent.name} beside {p.rope.name}; cast it"
+    for part in p.latent, p.rope:
+        if {query, part.dtype} == {torch.bfloat16, torch.float16}:
+            return f"the kernel reads no {part} cache under {query} queries; cast one"
     if p.tokens * p.heads >= 2**31:
         return "the kernel numbers tokens times heads in 32 bits; split the batch"
     return None
 
 
-def plan(problem: AttentionProblem, policy: Policy) -> "Plan":
+def _fits_beside(rope: Format, latent: Format) -> bool:
+    elements = rope.element == latent.element or (latent.bits == 8 and rope.bits > 8)
+    return elements and (rope.scale is None or bool(rope.block) == bool(latent.block))
+
+
+def plan(problem: AttentionProblem, policy: Policy) -> Any:
     from mla_fx.lowering.triton.attention_plan import Plan
 
     return Plan(problem, gpu(problem.device), searching=policy.autotune)
 
 
-def run(plan: "Plan", call: AttentionCall) -> tuple[Tensor, Tensor]:
+def run(plan: Any, call: AttentionCall) -> tuple[Tensor, Tensor]:
     return plan.run(call)

@@ -1,12 +1,11 @@
 """Turns a call into kernel launches. All but the addresses is worked out once for each layout."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mla_fx.kernels.attention.arguments import Sizes, Tensors, Tiling
+from mla_fx.kernels.attention.arguments import Sizes, Tiling
 from mla_fx.kernels.attention.combine import merge_steps
 from mla_fx.kernels.attention.schedule import LEAST_QUOTA
 from mla_fx.kernels.attention.tilings import choose_splits
@@ -14,13 +13,8 @@ from mla_fx.kernels.attention.workspace import workspace_words
 from mla_fx.lowering.attention_problem import AttentionProblem
 from mla_fx.lowering.device import Gpu
 from mla_fx.lowering.torch import attention as torch_executor
-from mla_fx.lowering.triton.attention_kernels import (
-    Kernels,
-    Layout,
-    compile_kernels,
-    declare,
-)
-from mla_fx.ops.attention_call import AttentionCall, tensors_of
+from mla_fx.lowering.triton.attention_kernels import Kernels, compile_kernels, declare
+from mla_fx.ops.attention_call import AttentionCall, lse_shape, tensors_of
 from mla_fx.torch_internals import Allocator, allocator
 from mla_fx.torch_internals.names import current_gpu, current_raw_stream
 
@@ -28,23 +22,22 @@ REGISTERS = 65536  # of an SM
 MOST_CTAS_AN_SM = 4
 
 
-@dataclasses.dataclass(frozen=True)
-class Launches:
+class Launches(NamedTuple):
     """They serve every call whose tensors have the same layouts."""
 
     device: torch.device
     kernels: list[tuple[Any, tuple[int, int]]]  # each with its grid
-    strides: Tensors
+    strides: Any
     sizes: Sizes
     out: Allocator
     lse: Allocator
     workspace: Allocator | None
 
-    def start(self, call: AttentionCall, addresses: list[int | None]) -> tuple[Tensor, Tensor]:
+    def start(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
         index = self.device.index
         if index is not None and index != current_gpu():
             with torch.cuda.device(index):
-                return self.start(call, addresses)
+                return self.start(call)
         out, lse = self.out(), self.lse()
         workspace = self.workspace() if self.workspace else out  # unused, so any address will do
         if index is None:  # the interpreter takes tensors for pointers
@@ -53,6 +46,7 @@ class Launches:
         else:
             stream = current_raw_stream(index)
             results = out.data_ptr(), lse.data_ptr(), workspace.data_ptr()
+            addresses = [None if t is None else t.data_ptr() for t in tensors_of(call)]
             pointers = tuple(addresses), results  # type: ignore[assignment]
         arguments = pointers[0], self.strides, self.sizes, pointers[1]
         for kernel, grid in self.kernels:
@@ -60,43 +54,22 @@ class Launches:
         return out, lse
 
 
-def addresses_of(call: AttentionCall) -> list[int | None]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in tensors_of(call)]
-
-
-def layouts_of(call: AttentionCall) -> Tensors:
-    def layout(t: Tensor) -> Layout:
-        return Layout(t.dtype, t.shape, t.stride(), t.data_ptr() & 15)
-
-    found = Tensors(*[None if t is None else layout(t) for t in tensors_of(call)])
-    no_rope = call.q_rope.shape[2] == 0
-    return found._replace(q_rope=None, rope=None, rope_scale=None) if no_rope else found
-
-
-def prepare(p: AttentionProblem, gpu: Gpu, tiling: Tiling, call: AttentionCall) -> Launches | None:
+def prepare(p: AttentionProblem, gpu: Gpu, tiling: Tiling) -> Launches | None:
     """Compiles the kernels and loads them onto the current device. None if they do not fit."""
-    layouts, requests = layouts_of(call), call.requests
-    tokens, heads, _ = layouts.q_latent.shape
-    pages, page_size, _ = layouts.latent.shape
-    entries = pages if layouts.kv_indices is None else layouts.kv_indices.shape[0]
-    if (kernels := compile_kernels(p, layouts, gpu, tiling)) is None:
+    if (kernels := compile_kernels(p, gpu, tiling)) is None:
         return None
-    _, strides = declare(p, layouts)
-    bias_tokens, bias_heads = (1, 1) if layouts.bias is None else layouts.bias.shape[1:3]
+    call, requests, entries = p.call, p.call.requests, p.entries
+    tokens = call.q_latent.shape[0]
+    pages, page_size, _ = call.latent_cache.shape
     sizes = Sizes(
         requests=requests,
         tokens=tokens,
-        tokens_each=tokens // requests,
+        tokens_each=tokens // requests if p.picks is None else 1,
         entries=entries,
         entries_each=entries // requests,
         pages=pages,
         page_size=page_size,
-        bias_tokens=bias_tokens,
-        bias_heads=bias_heads,
-        q_tiles=0,
-        splits=1,
-        groups=0,
-        slots=0,
+        picks=p.picks or 0,
         scale=call.scale,
     )
     partition = _stream_k if kernels.variant.stream_k else _split_kv
@@ -106,10 +79,10 @@ def prepare(p: AttentionProblem, gpu: Gpu, tiling: Tiling, call: AttentionCall) 
     return Launches(
         p.device,
         grids,
-        strides,
+        declare(p)[1],
         sizes,
-        out=allocator(layouts.q_latent.shape, p.out_dtype, p.device),
-        lse=allocator((tokens, heads) if p.return_lse else (0,), torch.float32, p.device),
+        out=allocator(call.q_latent.shape, p.out_dtype, p.device),
+        lse=allocator(lse_shape(call), torch.float32, p.device),
         workspace=allocator((words,), torch.float32, p.device) if words else None,
     )
 
@@ -132,9 +105,12 @@ def _split_kv(
     problem: AttentionProblem, kernels: Kernels, sizes: Sizes, ctas: int
 ) -> tuple[list, Sizes]:
     v = kernels.variant
-    q_tiles = sizes.requests * -(-sizes.tokens_each * v.heads // v.rows)
-    tiles = -(-sizes.entries_each * sizes.page_size // v.keys)
+    owners = sizes.tokens if v.sparse else sizes.requests
+    q_tiles = owners * -(-sizes.tokens_each * v.heads // v.rows)
+    tiles = -(-(sizes.picks or sizes.entries_each * sizes.page_size) // v.keys)
     splits = choose_splits(q_tiles, tiles, ctas, v.start_cost)
+    if problem.call.qo_indptr and v.nan_if_empty:
+        splits = 1  # a merge cannot tell a token of no request, which is zero, from an empty row
     grids = [(kernels.attend, (q_tiles * splits, 1))]
     if splits > 1:
         grids.append((kernels.combine, (q_tiles, merge_steps(splits, v.rows, v.padded_width))))
@@ -153,7 +129,7 @@ def _stream_k(
         owners = sizes.requests
         q_tiles = owners * -(-sizes.tokens_each * v.heads // v.q_tile_rows)
     # A small problem needs few, and their slots would take more memory than its scores.
-    entries = sizes.entries if problem.has_kv_indptr else sizes.entries_each
+    entries = sizes.entries if problem.call.kv_indptr else sizes.entries_each
     most_cost = q_tiles * (-(-entries * sizes.page_size // v.keys) + v.start_cost)
     groups = max(min(ctas // v.group_size, -(-most_cost // LEAST_QUOTA.value)), 1)
     # Each split of a Q tile but the first brings this many CTAs to its merge.

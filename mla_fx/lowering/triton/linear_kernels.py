@@ -24,9 +24,12 @@ class Launch(NamedTuple):
     constants: tuple[None, ...]  # the launcher wants something in each constant's place
 
 
+def shape_of(problem: LinearProblem) -> Shape:
+    return Shape(problem.batch, bucket(problem.rows), problem.columns, problem.depth // BLOCK)
+
+
 def candidate_tilings(problem: LinearProblem, gpu: Gpu, gluon: bool) -> tuple[Tiling, ...]:
-    shape = Shape(problem.batch, bucket(problem.rows), problem.columns, problem.depth // BLOCK)
-    return tilings(shape, *gpu, problem.x.dtype.itemsize, gluon)
+    return tilings(shape_of(problem), *gpu, problem.x.dtype.itemsize, gluon)
 
 
 def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
@@ -34,30 +37,52 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     p, t = problem, tiling
     declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
     grid = t.ctas(p.batch, p.rows, p.columns), t.splits
+    return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
+
+
+def gemm_launch(
+    declared: Arguments,
+    tiling: Tiling,
+    table_entries: int,
+    grid: tuple[int, int],
+    device: torch.device,
+    arch: str,
+) -> Launch:
+    t, options = tiling, {"num_warps": tiling.warps, **_pdl_option(arch)}
     if t.kernel == "portable":
-        constants: tuple = t.rows, t.columns, t.blocks, _entries(p), cuda_arch(arch)
+        constants: tuple = t.rows, t.columns, t.blocks, table_entries, cuda_arch(arch)
         constants += (arch == "interpreter",)
-        options = {"num_warps": t.warps, "num_stages": t.stages}
-        options |= {"launch_pdl": True} if _has_pdl(arch) else {}
-        return _launch(portable_kernel, (declared,), constants, grid, p.device, arch, options)
+        options["num_stages"] = t.stages
+        return _launch(portable_kernel, (declared,), constants, grid, device, arch, options)
 
     from mla_fx.kernels.linear.pipelined import pipelined_kernel
 
     constants = t.rows, t.columns, t.blocks, t.stages, t.kernel == "wgmma"
-    constants += _entries(p), _has_pdl(arch)
-    options = {"num_warps": t.warps, "launch_pdl": _has_pdl(arch)}
+    constants += table_entries, _has_pdl(arch)
     if t.kernel == "mma" and t.stages * t.step_bytes > 128 * 1024:
         options["maxnreg"] = 255  # else ptxas may spill, to make room for a CTA that cannot fit
-    return _launch(pipelined_kernel, (declared,), constants, grid, p.device, arch, options)
+    return _launch(pipelined_kernel, (declared,), constants, grid, device, arch, options)
+
+
+def pdl_launch(
+    function: Any,
+    declared: tuple,
+    constants: tuple,
+    grid: tuple[int, int],
+    device: torch.device,
+    arch: str,
+    warps: int = 4,
+) -> Launch:
+    """For a small kernel whose last constant says whether it has PDL."""
+    options = {"num_warps": warps, **_pdl_option(arch)}
+    return _launch(function, declared, (*constants, _has_pdl(arch)), grid, device, arch, options)
 
 
 def sum_launch(problem: LinearProblem, splits: int, arch: str) -> Launch:
     p = problem
     declared = _declare(p, p.out_dtype), pointer(torch.float32, 16)
     grid = p.batch * p.rows * -(-p.columns // _SUM_COLUMNS), 1
-    options = {"launch_pdl": True} if _has_pdl(arch) else {}
-    constants = splits, _SUM_COLUMNS, _has_pdl(arch)
-    return _launch(add_splits_kernel, declared, constants, grid, p.device, arch, options)
+    return pdl_launch(add_splits_kernel, declared, (splits, _SUM_COLUMNS), grid, p.device, arch)
 
 
 def dequantize_launch(problem: LinearProblem, arch: str) -> Launch:
@@ -76,11 +101,15 @@ def _has_pdl(arch: str) -> bool:
     return cuda_arch(arch) >= 90
 
 
+def _pdl_option(arch: str) -> dict[str, Any]:
+    return {"launch_pdl": True} if _has_pdl(arch) else {}  # AMD's compiler has no such option
+
+
 def _declare(p: LinearProblem, out_dtype: torch.dtype, bias: bool = True) -> Arguments:
     size, x_stride = Value("i32"), Value("i64", 16 // p.x.dtype.itemsize)
     return Arguments(
         x=pointer(p.x.dtype, 16),
-        codes=pointer(torch.uint8, 16),
+        weight=pointer(torch.uint8, 16),
         scales=pointer(torch.uint8, 1),
         bias=pointer(p.bias.dtype, 1) if bias and p.bias is not None else None,
         table=None if p.code_table is None else pointer(p.code_table.dtype, 1),
@@ -88,12 +117,12 @@ def _declare(p: LinearProblem, out_dtype: torch.dtype, bias: bool = True) -> Arg
         batch=size,
         rows=size,
         columns=Value("i32", 1 if p.columns % 8 else 8),
-        blocks=size,
+        depth=Value("i32", BLOCK),
         steps=size,
         x_batch_stride=x_stride,
         x_stride=x_stride,
-        codes_batch_stride=Value("i64", 16),
-        codes_stride=Value("i64", 16),
+        weight_batch_stride=Value("i64", 16),
+        weight_stride=Value("i64", 16),
         scales_batch_stride=Value("i64"),
         scales_stride=Value("i64"),
         bias_batch_stride=Value("i64"),

@@ -13,11 +13,7 @@ def supports(device: torch.device, policy: Policy) -> str | None:
     return why_no_triton(device, forced=False)
 
 
-def plan(device: torch.device, policy: Policy) -> None:
-    return None
-
-
-def run(plan: None, call: QuantizeCall) -> tuple[Tensor, Tensor]:
+def run(plan: object, call: QuantizeCall) -> tuple[Tensor, Tensor]:
     from mla_fx.lowering.triton.quantize_launch import quantize
 
     return quantize(*call) if call.weight.numel() else quantize_mxfp4(*call)

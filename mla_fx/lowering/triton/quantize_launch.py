@@ -1,7 +1,5 @@
 """Launches the quantizer. Importing this imports Triton."""
 
-import contextlib
-
 import torch
 from torch import Tensor
 
@@ -29,10 +27,9 @@ def quantize(values: Tensor, scale_rule: str) -> tuple[Tensor, Tensor]:
     scales = values.new_empty(*rows, depth // BLOCK, dtype=torch.uint8)
     if not values.is_contiguous() or values.data_ptr() & 15:
         values = values.clone(memory_format=torch.contiguous_format)
-    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
+    with torch.cuda.device(values.get_device()):
         kernel, grid, constants = quantize_launch(values, scale_rule, gpu(device).arch)
         kernel.load()
         stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
-        pointers = [t.data_ptr() if on_gpu else t for t in (values, codes, scales)]
-        kernel(grid, stream, *pointers, scales.numel(), *constants)
+        kernel(grid, stream, values, codes, scales, scales.numel(), *constants)
     return codes, scales

@@ -4,43 +4,32 @@ Each step yields a valid way to read the operand, so where the deepest one does 
 kernel, a shallower one does, at the price of a copy.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import Facts, arguments, is_tensor, operation, reach, value_of
-from mla_fx.algebra.movement import RESHAPES, RULES, cast_source, follow, follow_casts, operand
-from mla_fx.algebra.products import Contraction, Factor, Power, contraction, factor_of, scalings
-from mla_fx.algebra.reads import Axis, Group, Read, Refusal, Space, axes_of, position_in
+from mla_fx.algebra.facts import Facts, is_tensor, operation, reach, value_of
+from mla_fx.algebra.integers import Integer
+from mla_fx.algebra.movement import RESHAPES, RULES, cast_source, follow
+from mla_fx.algebra.products import Factor, Power, factor_of, scalings
+from mla_fx.algebra.reads import Axis, Group, Read, Refusal, Space, Viewed, axes_of, position_in
 from mla_fx.algebra.selections import zeroings
-from mla_fx.algebra.terms import Term, apply, axes_in, float32, is_pointwise, lift, map_leaves
-from mla_fx.formats import CODE_TYPES
+from mla_fx.algebra.terms import Term, axes_in, is_pointwise, lift, map_leaves
+from mla_fx.formats import CODE_TYPES, FP8_TYPES, MXFP4, Format
+from mla_fx.patterns.attention.blocks import scaled_blocks
 from mla_fx.patterns.attention.conditions import Condition, conditions
-from mla_fx.patterns.attention.integers import Integer
+from mla_fx.patterns.attention.linear_maps import Projection
 from mla_fx.patterns.attention.paging import Paging, paged, unsliced, window_of
+from mla_fx.patterns.attention.projection import projected
 from mla_fx.patterns.mxfp4 import Dequantized, dequantization
 
 aten = torch.ops.aten
 
 _NEAREST_NODES = 400
-
-
-@dataclass(frozen=True)
-class Projection:
-    """The operand is `sum(weight * latent over the latent's feature) + bias`, along `feature`."""
-
-    weight: Read
-    feature: Axis
-    product: Node
-    is_packed: bool = False  # `weight` then indexes the [N, K] weight of our own MXFP4 linear
-    bias: Term | None = None  # float32; the cache's factor is already in it
-
-    @property
-    def axes(self) -> Group:
-        return axes_in(*filter(None, (self.weight, self.bias)))
 
 
 @dataclass(frozen=True)
@@ -57,7 +46,8 @@ class Cache:
     paging: Paging | None = None
     lengths: tuple[Integer, ...] = ()  # slices that cut the slots down to the keys
     projection: Projection | None = None
-    packed: Dequantized | None = None  # `data` then holds MXFP4 codes
+    packed: Dequantized | None = None  # `data` then holds codes, which have scales for blocks
+    format: Format | None = None  # of those
     unpacked_type: torch.dtype | None = None  # the narrowest that the graph gives their values
 
     @property
@@ -81,11 +71,6 @@ class Cache:
         return tuple(axis for axis in axes if axis not in (*self.key, *self.columns))
 
 
-def feature_axis(space: Space, width: int) -> Axis:
-    """Features of equal width share an axis, so that keys and values can compare equal."""
-    return space.axis("feature", width)
-
-
 def trace(space: Space, read: Read, feature: Axis, key: Group, factor: Factor) -> Iterator[Cache]:
     """Ever deeper ways to read an operand."""
     cache: Cache | None = Cache(read, feature, key, factor, read.dtype)
@@ -99,6 +84,8 @@ def trace(space: Space, read: Read, feature: Axis, key: Group, factor: Factor) -
         if not set(cache.columns) <= set(cache.data.axes):
             return
         yield cache
+        if isinstance(cache.data, Viewed):
+            return
         steps = (_widening, _paging) if cache.packed else _STEPS
         cache = next(filter(None, (step(space, cache) for step in steps)), None)
 
@@ -216,75 +203,21 @@ def _with_scales_moved(
 
 
 def _projection(space: Space, cache: Cache) -> Cache | None:
-    if cache.projection or cache.paging or cache.lengths:
+    if cache.paging or cache.lengths:
         return None
-    if (linear := _linear(space, cache)) is None:
+    so_far = cache.data, cache.feature, cache.key, cache.factor, cache.precision
+    if (found := projected(space, *so_far, cache.projection)) is None:
         return None
-    product, found = linear
-    if not isinstance(found.index, Axis):
-        return None
-    packed = operation(product) is torch.ops.mla_fx.linear
-    latent, weight = found.left, found.right
-    if cache.feature in latent.axes:
-        latent, weight = weight, latent
-    if cache.feature in latent.axes:
-        return None
-    width = feature_axis(space, space.width(found.index.extent))
-    outer = space.axis("head feature", cache.feature.extent)
-    weight = weight.at({cache.feature: outer, found.index: width})
-    weight = weight if packed else follow_casts(space, weight, [outer, width])
-    if set(weight.axes) & set(cache.key) or weight.dtype.itemsize == 1:
-        return None
-    bias = None
-    if found.addend is not None:
-        bias = float32(lift(space, found.addend.at({cache.feature: outer}), keep=[outer]))
-        if (factor := cache.factor * Factor(found.beta)) != Factor():
-            bias = apply(aten.mul.Tensor, torch.float32, bias, factor.term)
-        if set(axes_in(bias)) & set(cache.key):
-            return None
     # The expansion is not rounded once it is absorbed, so the latent's own type counts.
     return replace(
         cache,
-        data=latent.at({found.index: width}),
-        feature=width,
-        factor=cache.factor * found.factor,
-        precision=latent.dtype,
+        data=found.latent,
+        feature=found.width,
+        factor=found.factor,
+        precision=found.latent.dtype,
         is_rescaled=False,
-        projection=Projection(weight, outer, product, packed, bias),
+        projection=found.projection,
     )
-
-
-def _linear(space: Space, cache: Cache) -> tuple[Node, Contraction] | None:
-    """The product that yields the data. Its bias may be added by another node."""
-
-    def product(read: Read) -> Contraction | None:
-        name = "latent", read.node
-        return _packed_linear(space, read, name) or contraction(space, read, name)
-
-    node = cache.data.node
-    if operation(node) is not aten.add:
-        found = product(cache.data)
-        return found and (node, found)
-    if node.kwargs or not all(map(is_tensor, node.args)):
-        return None
-    terms = [operand(cache.data, argument) for argument in node.all_input_nodes]
-    for summand, bias in itertools.permutations(terms, 2):
-        summand = follow_casts(space, summand, [cache.feature])
-        if (found := product(summand)) is not None and found.addend is None:
-            return summand.node, found._replace(addend=bias)
-    return None
-
-
-def _packed_linear(space: Space, read: Read, name: Hashable) -> Contraction | None:
-    if operation(read.node) is not torch.ops.mla_fx.linear:
-        return None
-    given = arguments(read.node)
-    if len(space.shape(given["codes"])) != 2:
-        return None
-    *rows, column = read.index
-    index = space.axis(name, space.shape(given["x"])[-1])
-    operands = Read(given["x"], (*rows, index)), Read(read.node, (column, index))
-    return Contraction(*operands, index, addend=given["bias"] and Read(given["bias"], (column,)))
 
 
 def _unpacked_from(node: Node) -> list[Node]:
@@ -294,18 +227,35 @@ def _unpacked_from(node: Node) -> list[Node]:
 
 def stored_types(node: Node) -> set[torch.dtype]:
     """The types of what a tensor is unpacked from by pointwise ops, movement and lookups."""
-    sources = itertools.islice(reach([node], _unpacked_from, lambda n: True), _NEAREST_NODES)
+    sources = itertools.islice(reach([node], _unpacked_from), _NEAREST_NODES)
     return {value_of(source).dtype for source in sources if is_tensor(source)}
 
 
-def _from_codes(facts: Facts) -> set[Node]:
-    """The nodes among whose `stored_types` is one of MXFP4's codes."""
+def _unpacked(types: tuple[torch.dtype, ...], facts: Facts) -> set[Node]:
+    """The nodes that have one of these among their `stored_types`."""
 
     def users(node: Node) -> list[Node]:
         return [user for user in node.users if _unpacked_from(user)]
 
-    codes = (n for n in facts.graph.nodes if is_tensor(n) and value_of(n).dtype in CODE_TYPES)
-    return set(reach(codes, users, lambda node: True))
+    codes = (n for n in facts.graph.nodes if is_tensor(n) and value_of(n).dtype in types)
+    return set(reach(codes, users))
+
+
+_from_codes, _from_fp8 = (functools.partial(_unpacked, types) for types in (CODE_TYPES, FP8_TYPES))
+
+
+def _fp8_blocks(space: Space, cache: Cache) -> Cache | None:
+    if cache.data.node not in space.facts.remembered(_from_fp8):
+        return None
+    column = space.axis("block column", cache.feature.extent)
+    if (
+        found := scaled_blocks(space, cache.data.at({cache.feature: column}), axes_of(column))
+    ) is None:
+        return None
+    packed, format = found
+    return replace(
+        cache, data=packed.codes, packed=packed, format=format, unpacked_type=cache.precision
+    )
 
 
 def _mxfp4(space: Space, cache: Cache) -> Cache | None:
@@ -316,7 +266,9 @@ def _mxfp4(space: Space, cache: Cache) -> Cache | None:
         packed = dequantization(space, cache.data.at({cache.feature: column}), column)
     except Refusal:
         return None  # the graph's own dequantization then stays, and the report says so
-    return replace(cache, data=packed.codes, packed=packed, unpacked_type=cache.precision)
+    return replace(
+        cache, data=packed.codes, packed=packed, format=MXFP4, unpacked_type=cache.precision
+    )
 
 
-_STEPS = (_cast, _zeroing, _widening, _paging, _projection, _mxfp4, _scale)
+_STEPS = (_cast, _zeroing, _widening, _paging, _projection, _fp8_blocks, _mxfp4, _scale)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from mla_fx.algebra.positions import fits
+from mla_fx.algebra.integers import Integer, as_sum, fits
 from mla_fx.algebra.reads import ZERO, Space, axes_of
 from mla_fx.algebra.terms import (
     COMPARISONS,
@@ -19,7 +19,6 @@ from mla_fx.algebra.terms import (
     folded,
     term_at,
 )
-from mla_fx.patterns.attention.integers import Integer, as_sum
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -55,11 +54,16 @@ def conditions(space: Space, key: sympy.Expr, term: Term, wanted: bool) -> tuple
             return (Test(term, wanted),)
         kind, inputs = term.operation, term.inputs
         booleans = all(getattr(x, "dtype", None) == torch.bool for x in inputs)
-        both = (aten.logical_and, aten.bitwise_and, aten.mul)
+        both = aten.logical_and, aten.bitwise_and, aten.mul
+        either = aten.logical_or, aten.bitwise_or
         if booleans and kind in (aten.logical_not, aten.bitwise_not):
             return parts(inputs[0], not wanted)
-        if booleans and kind in (both if wanted else (aten.logical_or, aten.bitwise_or)):
+        if booleans and kind in (both if wanted else either):
             return parts(inputs[0], wanted) + parts(inputs[1], wanted)
+        if booleans and kind in (either if wanted else both):
+            for part, other in (inputs, inputs[::-1]):  # `ones.triu()` is `mask & ones`
+                if constant_of(other) == (not wanted):
+                    return parts(part, wanted)
         if booleans and kind is aten.where:
             for branch, other, taken in ((1, 2, True), (2, 1, False)):
                 if constant_of(inputs[other]) == (not wanted):

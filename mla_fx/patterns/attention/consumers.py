@@ -9,7 +9,7 @@ from torch.fx import Node
 from mla_fx.algebra.facts import Facts, has_effect, operation, reach
 from mla_fx.algebra.products import MATMULS
 from mla_fx.algebra.reads import Read, Refusal, Space
-from mla_fx.patterns.attention.lse import LogSumExp, find_lse
+from mla_fx.patterns.attention.lse import Statistic, find_lse, is_maximum, largest_logit
 from mla_fx.patterns.attention.operands import Operands
 from mla_fx.patterns.attention.outline import Outline
 from mla_fx.patterns.attention.sites import LOGARITHMS
@@ -35,10 +35,10 @@ def nodes_read(parts: object) -> set[Node]:
 
 def other_consumers(
     space: Space, outline: Outline, operands: Operands, inputs: set[Node]
-) -> tuple[LogSumExp, ...]:
-    """The log-sum-exps. Any other use of what the rewrite would save is a reason to refuse."""
+) -> tuple[Statistic, ...]:
+    """The log-sum-exps and largest logits. Any other use of what would be saved is refused."""
     facts, ending = space.facts, outline.output.node
-    lse: list[LogSumExp] = []
+    lse: list[Statistic] = []
     if outline.softmax is not None:
         scores = [twin for p in outline.scores.products for twin in facts.equals(p.node)]
 
@@ -52,17 +52,22 @@ def other_consumers(
                 "a mask or a scale is computed from the scores themselves, so they would be "
                 "computed anyway"
             )
-        lse = list(find_lse(space, outline.softmax, region))
+        lse = list(find_lse(outline.softmax, outline.scores, region))
         replaced = [*facts.equals(ending), *(found.output.node for found in lse)]
         # Of a chain such as lse / ln 2, only the nodes that something else reads are wanted.
         lse = [found for found in lse if _is_used(facts, [found.output.node], replaced)]
+        for maximum in filter(is_maximum, region) if _is_used(facts, scores, replaced) else ():
+            is_wanted = _is_used(facts, [maximum], replaced)
+            if is_wanted and (found := largest_logit(outline.softmax, outline.scores, maximum)):
+                lse.append(found)
+                replaced.append(maximum)
         if _is_used(facts, scores, replaced):
             raise Refusal(
                 "the scores or the softmax's weights are also used elsewhere, so they would be "
-                "computed anyway; return only the output and its log-sum-exp (in transformers, "
-                "output_attentions=False)"
+                "computed anyway; return only the output, its log-sum-exp and the largest logit "
+                "(in transformers, output_attentions=False)"
             )
-    expansions = [cache.projection.product for cache in operands.caches if cache.projection]
+    expansions = [n for c in operands.caches if c.projection for n in c.projection.products]
     if _is_used(facts, expansions, [*facts.equals(ending), *(x.output.node for x in lse)]):
         raise Refusal(
             "the expanded keys or values are also stored or used elsewhere, so absorbing would "
@@ -95,4 +100,4 @@ def _live(facts: Facts) -> set[Node]:
     def sources(node: Node) -> list[Node]:
         return [] if operation(node) is aten.sym_size else node.all_input_nodes
 
-    return set(reach(filter(has_effect, facts.graph.nodes), sources, lambda node: True))
+    return set(reach(filter(has_effect, facts.graph.nodes), sources))

@@ -1,7 +1,8 @@
 """Rolls an unrolled loop over requests back into one attention.
 
 Dynamo unrolls `for i in range(n)`. Where the iterations' matches differ only in indices that grow
-evenly with i, they are one match with i as a further batch axis.
+evenly with i, they are one match with i as a further axis: of the batch, or,
+where the iterations share their cache, of the heads or the tokens.
 """
 
 import dataclasses
@@ -13,10 +14,10 @@ import sympy
 from torch.fx import Node
 
 from mla_fx.algebra.facts import Facts, reach
-from mla_fx.algebra.reads import Axis, Read, Refusal, Space, affine, axes_of, extent_of
+from mla_fx.algebra.integers import Integer
+from mla_fx.algebra.reads import Axis, Read, Refusal, Space, affine, axes_of, extent_of, position_in
 from mla_fx.algebra.terms import Position, axes_in, leaves, term_at
 from mla_fx.patterns.attention.collection import Collection, find_collection
-from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.match import Attention, Corrections, match_attention
 from mla_fx.patterns.attention.operands import Side
 from mla_fx.patterns.attention.paging import Window, unsliced, window_of
@@ -117,7 +118,7 @@ class _Dependence:
         def users(node: Node) -> list[Node]:
             return [user for user in node.users if user not in known]
 
-        known.update(self._results, list(reach(self._results, users, lambda node: True)))
+        known.update(self._results, list(reach(self._results, users)))
         self._results = []
         return known.isdisjoint(self._queries)
 
@@ -149,7 +150,7 @@ def _comparable(space: Space, match: Attention) -> Attention:
         return replace(
             cache,
             nonzero=(),
-            projection=cache.projection and replace(cache.projection, product=None),
+            projection=cache.projection and replace(cache.projection, products=()),
         )
 
     def without_nodes(old: Side | None) -> Any:
@@ -225,19 +226,44 @@ def _with_queries(merged: Attention, iterations: list[Attention], request: Axis)
             sides[n] = replace(side, query=replace(side.query, data=whole))
         else:
             sides[n] = replace(
-                side, query=replace(side.query, data=reads[0], rest=tuple(reads[1:]))
+                side, query=replace(side.query, data=reads[0], rest=tuple(reads[1:]), loop=request)
             )
     operands = replace(operands, latent=sides[0], rope=sides[1])
-    return replace(merged, batch=(request, *merged.batch), operands=operands)
+    merged = replace(merged, operands=operands)
+    if any(request in cache.batch for cache in operands.caches):
+        return replace(merged, batch=(request, *merged.batch))
+    return _over_one_cache(merged, request)
+
+
+def _over_one_cache(merged: Attention, loop: Axis) -> Attention:
+    """The iterations are heads, unless the keys that a row sees depend on them."""
+    mask, projections = merged.mask, [c.projection for c in merged.operands.caches if c.projection]
+    bounds = [*mask.ends, *mask.starts, *filter(None, [mask.causal_length])]
+    are_heads = not any(loop in bound.axes for bound in bounds)
+    if are_heads and (not projections or any(loop in p.axes for p in projections)):
+        return replace(merged, heads=(loop, *merged.heads))
+    if (length := mask.causal_length) is not None:
+        chunk, last = extent_of(merged.tokens), length.at({loop: loop.extent - 1})
+        if length == last.plus(Integer(chunk * (loop + 1 - loop.extent))):
+            mask = replace(mask, causal_length=last)
+        else:
+            end = length.plus(Integer(position_in(merged.tokens) + 1 - chunk))
+            mask = replace(mask, causal_length=None, ends=(end,))
+    return replace(merged, tokens=(loop, *merged.tokens), mask=mask)
 
 
 def _is_emittable(facts: Facts, merged: Attention, request: Axis) -> bool:
     """Whether the op can express the merged match, with no number that only one iteration has."""
     mask, scales = merged.mask, merged.scales
+    cuts = (axis for cut in merged.operands.values.lengths for axis in cut.axes)
+    if request not in merged.batch and request in (*scales.latent.axes, *scales.rope.axes, *cuts):
+        return False
     for cache in merged.operands.caches:
-        if request not in cache.batch or (cache.paging and request in cache.data.axes):
+        if (request in cache.batch) != (request in merged.batch):
             return False
-        if cache.projection and request in cache.projection.axes:
+        if cache.paging and request in cache.data.axes:
+            return False
+        if cache.projection and request in cache.projection.axes and request not in merged.heads:
             return False
         if any(facts.is_data_dependent(axis.extent) for axis in cache.data.axes):
             return False

@@ -1,17 +1,30 @@
 """Puts what hides keys into the cheapest form that the op takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
 
-from mla_fx.algebra.reads import Axis, Group, Space, affine, extent_of, last_of, position_in
+from mla_fx.algebra.integers import Integer
+from mla_fx.algebra.reads import (
+    Axis,
+    Group,
+    Space,
+    affine,
+    axes_of,
+    extent_of,
+    last_of,
+    position_in,
+)
 from mla_fx.algebra.terms import Constant, Term, apply, axes_in
 from mla_fx.patterns.attention.conditions import Condition, Limit, as_term
-from mla_fx.patterns.attention.integers import Integer
+from mla_fx.patterns.attention.picks import Picks, find_picks
 from mla_fx.patterns.attention.scores import Scores
 
 aten = torch.ops.aten
+
+_Q_TILE_ROWS = 64
+_FEW_KEYS = 512  # a small test should show what a real model gets
 
 
 @dataclass(frozen=True)
@@ -23,16 +36,36 @@ class Mask:
     bias: Term | None = None
     keep_scores: Term | None = None
     visible: Term | None = None  # where the bias is 0, if it is minus infinity elsewhere
+    picks: Picks | None = None  # the rest then counts only at the picked keys
 
 
-def varying_axes(scores: Scores) -> tuple[set[Axis], set[Axis]]:
-    """The axes that the limits depend on, and those that any part of the mask depends on."""
+def varying_axes(space: Space, scores: Scores, key: sympy.Expr) -> tuple[set[Axis], set[Axis]]:
+    """The axes that the limits and picks depend on, and those that any part of the mask does."""
+    picks, scores = next(find_picks(space, scores, key), (None, scores))
     limits = {a for c in scores.visible if isinstance(c, Limit) for a in c.bound.axes}
+    limits.update(axes_in(picks.keys) if picks else ())
     tests = [c.term for c in scores.visible if not isinstance(c, Limit)]
     return limits, limits | set(axes_in(*tests, *filter(None, [scores.offset])))
 
 
 def read_mask(space: Space, scores: Scores, key: sympy.Expr, tokens: Group, heads: Group) -> Mask:
+    for picks, rest in find_picks(space, scores, key):
+        if not set(axes_in(picks.keys)) & set(heads) and _saves(space, picks, key, tokens, heads):
+            return replace(dense_mask(space, rest, key, tokens, heads), picks=picks)
+    return dense_mask(space, scores, key, tokens, heads)
+
+
+def _saves(space: Space, picks: Picks, key: sympy.Expr, tokens: Group, heads: Group) -> bool:
+    """Under a dense mask, the tokens of a Q tile share each key. A dynamic length may yet grow."""
+    sizes = (extent_of(group) for group in (picks.nth, axes_of(key), tokens, heads))
+    count, keys, queries, rows = map(space.facts.hint, sizes)
+    if not (last_of(key).is_number and queries.is_number and rows.is_number):
+        return True
+    sharing = min(queries, max(_Q_TILE_ROWS // rows, 1))
+    return bool(keys <= _FEW_KEYS or count * sharing <= keys)
+
+
+def dense_mask(space: Space, scores: Scores, key: sympy.Expr, tokens: Group, heads: Group) -> Mask:
     limits: list[Limit] = []
     others: list[Condition] = []
     for condition in dict.fromkeys(scores.visible):

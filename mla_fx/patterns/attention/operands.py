@@ -10,15 +10,14 @@ import torch
 from mla_fx.algebra.movement import cast_source, follow, pieces
 from mla_fx.algebra.products import Factor, factor_of, scalings
 from mla_fx.algebra.reads import Axis, Read, Refusal, Space, axes_of
-from mla_fx.patterns.attention.cache import Cache, feature_axis, trace
+from mla_fx.formats import FLOAT_TYPES, FP8_TYPES, MXFP4
+from mla_fx.patterns.attention.cache import Cache, trace
 from mla_fx.patterns.attention.outline import Outline
 from mla_fx.patterns.attention.scores import Product
+from mla_fx.patterns.attention.weights import feature_axis
 from mla_fx.patterns.refusals import NoLatent
 
 aten = torch.ops.aten
-
-FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Query:
     feature: Axis
     factor: Factor
     rest: tuple[Read, ...] = ()  # in a merged loop: the later requests' queries, to be stacked
+    loop: Axis | None = None  # and the axis along which they are
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Operands:
     @property
     def dtype(self) -> torch.dtype:
         """The type to compute in: 16 bits unless an input really has more."""
-        weights = [c.projection.weight.dtype for c in self.caches if c.projection]
+        weights = [dtype for c in self.caches if c.projection for dtype in c.projection.dtypes]
         found = {*(s.query.data.dtype for s in self.sides), *(c.precision for c in self.caches)}
         wide = {dtype for dtype in (*found, *weights) if dtype.itemsize > 1} or {torch.bfloat16}
         if torch.float64 in wide:
@@ -135,7 +135,7 @@ def _query(space: Space, read: Read, feature: Axis) -> Query:
     while (deeper := _query_step(space, query)) is not None:
         query = replace(deeper, data=follow(space, deeper.data, [feature]))
         dtype = query.data.dtype
-        narrower = dtype.itemsize < best.data.dtype.itemsize and dtype in (*FLOATS, *FP8)
+        narrower = dtype.itemsize < best.data.dtype.itemsize and dtype in (*FLOAT_TYPES, *FP8_TYPES)
         if narrower or dtype == best.data.dtype:
             best = query
     return best
@@ -164,8 +164,14 @@ def _same_latent(keys: Cache, values: Cache) -> bool:
 def _fits_beside(rope: Cache, latent: Cache) -> bool:
     """The kernel finds a key's two parts in the same slot."""
     same_slots = _layout(rope) == _layout(latent) and rope.slot == latent.slot
-    tables = [cache.packed and [cache.packed.code_table] for cache in (rope, latent)]
-    same_slots = same_slots and tables[0] == tables[1]
+    tables = [c.packed.code_table if c.packed else None for c in (rope, latent)]
+    if MXFP4 in (rope.format, latent.format) and (rope.format, tables[0]) != (
+        latent.format,
+        tables[1],
+    ):
+        return False
+    if rope.packed and not latent.packed:
+        return False
     return rope.projection is None and same_slots and set(rope.batch) == set(latent.batch)
 
 

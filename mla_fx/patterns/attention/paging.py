@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from mla_fx.algebra.facts import arguments, operation, value_of
+from mla_fx.algebra.integers import Integer
 from mla_fx.algebra.movement import (
     TO_THE_END,
     Keep,
@@ -17,11 +18,10 @@ from mla_fx.algebra.movement import (
     lookup,
     source_of,
 )
-from mla_fx.algebra.reads import Axis, Group, Read, Space, axes_of
-from mla_fx.algebra.terms import Apply, Position, Term, axes_in, leaves, lift, map_leaves
-from mla_fx.patterns.attention.integers import Integer
+from mla_fx.algebra.reads import Axis, Group, Read, Space, Viewed, axes_of, quotient
+from mla_fx.algebra.terms import Position, Term, axes_in, leaves, lift, map_leaves
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
 Index = tuple[sympy.Expr, ...]
 
@@ -104,6 +104,8 @@ def unsliced(read: Read, dim: int, index: sympy.Expr) -> Read:
 
 def paged(space: Space, read: Read, feature: Keep, key: Group) -> Paged | None:
     """The read of the pool under a gather or a window."""
+    if read.node.target is aten.view.dtype:
+        return _field_of_records(space, read, feature, key)
     if (found := window_of(space, read)) is not None:
         window, dim = found
         if read.index[dim] in feature or space.facts.is_data_dependent(window.size):
@@ -114,7 +116,7 @@ def paged(space: Space, read: Read, feature: Keep, key: Group) -> Paged | None:
     gather = lookup(read)
     if gather is None:
         return None
-    indices = tuple(_without_widening(lift(space, i, keep=feature)) for i in gather.indices)
+    indices = tuple(Integer.of(lift(space, i, keep=feature)).term for i in gather.indices)
     if any(axis in feature for axis in axes_in(*indices)):
         return None
     source, before, after = gather.source, gather.before, gather.after
@@ -134,6 +136,28 @@ def paged(space: Space, read: Read, feature: Keep, key: Group) -> Paged | None:
     return _with_window(space, whole) or whole
 
 
+def _field_of_records(space: Space, read: Read, feature: Keep, key: Group) -> Paged | None:
+    """`pool[table][..., a:b].view(dtype)` is a read of `pool.view(dtype)`, if that view exists."""
+    source = source_of(read.node)
+    ratio, rest = divmod(read.dtype.itemsize, value_of(source).itemsize)
+    if rest or not read.index:
+        return None
+    byte = space.axis("byte of an element", ratio)
+    columns = (*feature, *axes_of(byte))
+    raw = Read(source, (*read.index[:-1], sympy.expand(read.index[-1] * ratio + byte)))
+    if (found := paged(space, follow(space, raw, columns), columns, key)) is None:
+        return None
+    node, (*rows, last) = found.pool.node, found.pool.index
+    *strides, step = map(space.number, value_of(node).stride())
+    units = (last - byte, space.shape(node)[-1], space.number(value_of(node).storage_offset()))
+    whole = [quotient(sympy.expand(number), sympy.Integer(ratio)) for number in (*units, *strides)]
+    if None in whole or (step != 1 and ratio > 1) or isinstance(found.pool, Viewed):
+        return None
+    if set(axes_of(byte)) & set(axes_of(*rows, whole[0])):
+        return None
+    return found._replace(pool=Viewed(node, (*rows, sympy.expand(whole[0])), read.dtype))
+
+
 def _without_expansion(space: Space, gather: Lookup) -> tuple[Node, Index, Index]:
     """The source and its other indices, without the copy for each token that `gather` needs."""
     size = space.shape(gather.source)[len(gather.before)]
@@ -145,12 +169,6 @@ def _without_expansion(space: Space, gather: Lookup) -> tuple[Node, Index, Index
         if space.shape(read.node)[dim] == size:
             return read.node, read.index[:dim], read.index[dim + 1 :]
     return gather.source, gather.before, gather.after
-
-
-def _without_widening(index: Term) -> Term:
-    """The kernels read int32 tables as they are."""
-    widens = isinstance(index, Apply) and index.operation is prims.convert_element_type
-    return index.inputs[0] if widens and index.inputs[0].dtype == torch.int32 else index  # type: ignore[union-attr]
 
 
 def _with_window(space: Space, found: Paged) -> Paged | None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from mla_fx.algebra.products import Factor, Power
 from mla_fx.algebra.reads import Refusal
+from mla_fx.formats import FP8_BLOCKS, FP8_TYPES
 from mla_fx.patterns.attention.cache import Cache
-from mla_fx.patterns.attention.operands import FP8, Operands
+from mla_fx.patterns.attention.operands import Operands
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _per_token(cache: Cache) -> Factor:
             "express a mask with masked_fill or an additive bias"
         )
     if per_token.powers and cache.packed:
-        raise Refusal("an MXFP4 cache has a further scale for each token")
+        raise Refusal("the cache has scales for blocks, and a further one for each token")
     return per_token
 
 
@@ -58,7 +59,7 @@ def place_factors(operands: Operands, after: Factor) -> Scales:
             "the latent has one scale for each token as a key and another as a value; dequantize "
             "it once"
         )
-    if not latent.powers and keys.data.dtype in FP8:
+    if not latent.powers and keys.data.dtype in FP8_TYPES and not keys.packed:
         latent = _for_the_tensor(_common(keys.factor, values.factor).powers)
     output = after * _without(values.factor, latent)
     first = operands.latent.query.factor * _without(keys.factor, latent)
@@ -68,13 +69,16 @@ def place_factors(operands: Operands, after: Factor) -> Scales:
         return Scales(first, latent, Factor(), Factor(), Factor(), output)
     cache = operands.rope.cache
     rope = _per_token(cache)
-    if not rope.powers and not latent.axes:
+    is_one_block = cache.data.dtype in FP8_TYPES and cache.feature.extent in FP8_BLOCKS
+    if keys.packed and rope.powers and not is_one_block:
+        raise Refusal("the latent has scales for blocks, and the rope part one for each token")
+    if not rope.powers and not latent.axes and cache.data.dtype == keys.data.dtype:
         rope = _common(cache.factor, latent)
     second = operands.rope.query.factor * _without(cache.factor, rope)
     scores = Factor(first.constant) * _common(first, second)
     rest = _without(second, scores)
     if math.isclose(rest.constant, 1.0, rel_tol=1e-7):
         rest = Factor(1.0, rest.powers)
-    if not rope.powers and not rest.axes and cache.data.dtype in FP8:
+    if not rope.powers and not rest.axes and cache.data.dtype in FP8_TYPES and not keys.packed:
         rope, rest = rest, Factor()
     return Scales(scores, latent, rope, _without(first, scores), rest, output)

@@ -1,7 +1,9 @@
 """Reads the logits as dot products of queries and keys, scaled, shifted and masked."""
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from mla_fx.algebra.facts import is_tensor, operation
+from mla_fx.algebra.integers import Integer
 from mla_fx.algebra.movement import cast_source, follow, operand
 from mla_fx.algebra.products import Factor, contraction, factor_of, scalings
 from mla_fx.algebra.reads import Read, Refusal, Space, axes_of
@@ -25,7 +28,7 @@ from mla_fx.algebra.terms import (
     lift,
     rounded,
 )
-from mla_fx.patterns.attention.conditions import Condition, as_term, conditions
+from mla_fx.patterns.attention.conditions import Condition, Limit, Test, as_term, conditions
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -72,8 +75,9 @@ class ScoreReader:
             return scores
         if self._obstacle is None or self._obstacle.node.op == "placeholder":
             raise Refusal(
-                "the scores are computed outside this graph; if a graph break lies between the "
-                "query-key product and the softmax, remove it (fullgraph=True shows its cause)"
+                "the scores are computed outside this graph",
+                "; if a graph break lies between the query-key product and the softmax, remove it "
+                "(fullgraph=True shows its cause)",
             )
         name = getattr(operation(self._obstacle.node), "__name__", self._obstacle.node.name)
         raise Refusal(
@@ -251,6 +255,29 @@ class ScoreReader:
         if abs(constant_of(fill) or 0) >= _SWAMPS_ANY_SCORE:
             return replace(scores, offset=offset, swamped=scores.swamped + kept)
         return replace(scores, offset=offset, kept=scores.kept + kept)
+
+
+def with_mask_changed(
+    space: Space, scores: Scores, key: sympy.Expr, change: Callable[[Term], Term], first: Any = 0
+) -> Scores:
+    """Reads the mask again, with each of its terms changed. `key` counts from the key `first`."""
+
+    def changed(found: tuple[Condition, ...]) -> tuple[Condition, ...]:
+        before = Integer(sympy.sympify(first))
+        limits = [c for c in found if isinstance(c, Limit)]
+        moved = [
+            Limit(c.bound.plus(before, -1), c.is_end, c.as_sum.plus(before, -1)) for c in limits
+        ]
+        tests = [
+            conditions(space, key, change(c.term), c.wanted) for c in found if isinstance(c, Test)
+        ]
+        return tuple(itertools.chain(moved, *tests))
+
+    kept, visible, swamped = map(changed, (scores.kept, scores.visible, scores.swamped))
+    result = replace(scores, offset=None, kept=kept, visible=visible, swamped=swamped)
+    if scores.offset is None:
+        return result
+    return ScoreReader(space, key).shifted(result, change(scores.offset), Factor())
 
 
 def _hidden(scores: Scores, visible: tuple[Condition, ...], fill: float) -> Scores:

@@ -7,11 +7,12 @@ import torch
 from torch.fx import Node
 
 from mla_fx.algebra.facts import value_of
+from mla_fx.algebra.integers import Integer
 from mla_fx.algebra.products import Factor
 from mla_fx.algebra.reads import Group, Read
+from mla_fx.formats import MXFP4
 from mla_fx.patterns.attention.cache import Cache
-from mla_fx.patterns.attention.integers import Integer
-from mla_fx.patterns.attention.match import Attention, pool_type
+from mla_fx.patterns.attention.match import Attention
 from mla_fx.patterns.attention.paging import Paging, Window
 from mla_fx.rewrites.builder import Builder, Layout
 
@@ -23,21 +24,28 @@ def cache_arguments(b: Builder, match: Attention) -> dict[str, Any]:
     latent = operands.values
     slots = (latent.paging.page, latent.slot) if latent.paging else (match.batch, latent.key)
 
-    def pool_and_scale(cache: Cache, factor: Factor) -> tuple[Node, Node | None]:
-        pool = b.arrange(cache.data, [*slots, cache.columns], expand=True)
-        if cache.packed is None:
-            return b.cast(pool, pool_type(operands)), _cache_scale(b, factor, slots)
-        if cache.data.dtype != torch.uint8:
-            pool = b.call(aten.view.dtype, pool, torch.uint8)
-        return pool, b.arrange(cache.packed.scales, [*slots, cache.packed.scale_axes], expand=True)
+    def part(name: str, cache: Cache, factor: Factor) -> dict[str, Any]:
+        format = match.format_of(cache, factor)
+        pool, scale = b.arrange(cache.data, [*slots, cache.columns], expand=True), None
+        if cache.packed:
+            scale = b.arrange(cache.packed.scales, [*slots, cache.packed.scale_axes], expand=True)
+            if format == MXFP4 and cache.data.dtype != torch.uint8:
+                pool = b.call(aten.view.dtype, pool, torch.uint8)
+        else:
+            pool = b.cast(pool, format.dtype)
+            if format.scale:
+                layout = (*slots, ()) if format.block else slots
+                scale = factor_tensor(b, factor, layout, format.group != "tensor")
+        return {f"{name}_cache": pool, f"{name}_scale": scale, f"{name}_format": format.name}
 
-    found: dict[str, Any] = {"code_table": latent.packed and latent.packed.code_table}
-    found["latent_cache"], found["latent_scale"] = pool_and_scale(latent, scales.latent)
+    found = part("latent", latent, scales.latent)
+    found["code_table"] = latent.packed and latent.packed.code_table
     if operands.rope:
-        found["rope_cache"], found["rope_scale"] = pool_and_scale(operands.rope.cache, scales.rope)
+        found |= part("rope", operands.rope.cache, scales.rope)
     else:
-        found["rope_cache"] = no_features(b, found["latent_cache"])
-        found["rope_scale"] = latent.packed and no_features(b, found["latent_scale"])
+        found |= part("rope", latent, Factor())
+        found["rope_cache"] = no_features(b, found["rope_cache"])
+        found["rope_scale"] = latent.packed and no_features(b, found["rope_scale"])
     if latent.paging:
         pages = latent.key[: len(latent.key) - len(latent.slot)]
         found |= _page_arguments(b, latent.paging, match.batch, pages)
@@ -54,13 +62,9 @@ def factor_tensor(b: Builder, factor: Factor, layout: Layout, expand: bool = Fal
         base, exponent = factor.powers[0]
         if isinstance(base, Read) and exponent == 1 and base.dtype.is_floating_point:
             tensor = value_of(base.node)
-            if tensor.device == b.device and tensor.itemsize in (2, 4):
+            if tensor.device == b.device and base.dtype.itemsize in (2, 4):
                 return b.arrange(base, layout, expand)
     return b.evaluate(factor.term, layout, expand)
-
-
-def _cache_scale(b: Builder, factor: Factor, slots: Layout) -> Node | None:
-    return None if factor == Factor() else factor_tensor(b, factor, slots, bool(factor.axes))
 
 
 def _page_arguments(b: Builder, paging: Paging, batch: Group, pages: Group) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import sympy
 import torch
 from torch.fx import Node
 
+from mla_fx.algebra.integers import Integer
 from mla_fx.algebra.reads import extent_of
 from mla_fx.algebra.terms import Term, axes_in
-from mla_fx.patterns.attention.integers import Integer
 from mla_fx.patterns.attention.match import Attention
 from mla_fx.rewrites.attention.caches import from_the_end, window_bounds
 from mla_fx.rewrites.builder import Builder
@@ -52,7 +52,7 @@ def mask_arguments(b: Builder, match: Attention) -> dict[str, Any]:
     if mask.visible is not None and set(axes_in(mask.visible)) <= {*match.batch, *match.key}:
         tests["visible"] = mask.visible
     for name, test in tests.items():
-        found[name] = test and _over_slots(b, match, _over_keys(b, match, test), False)
+        found[name] = test and _over_slots(b, match, over_keys(b, match, test), False)
     for name, bounds, tightest in (
         ("kv_lens", lengths, aten.minimum.default),
         ("key_starts", starts, aten.maximum.default),
@@ -87,7 +87,7 @@ def _each_token(b: Builder, match: Attention, bounds: Node) -> Node:
     return b.reshape(b.expand(bounds, sizes), [sizes[0] * sizes[1]])
 
 
-def _over_keys(b: Builder, match: Attention, term: Term) -> Node:
+def over_keys(b: Builder, match: Attention, term: Term) -> Node:
     values = b.evaluate(term, [match.batch, match.tokens, match.heads, match.key])
     if set(match.key) & set(axes_in(term)):
         return values
@@ -99,7 +99,7 @@ def _over_slots(b: Builder, match: Attention, values: Node, fill: Any) -> Node:
     return values if spare == 0 else b.call(aten.constant_pad_nd.default, values, [0, spare], fill)
 
 
-def _not_empty(b: Builder, match: Attention, values: Node, fill: Any) -> Node:
+def not_empty(b: Builder, match: Attention, values: Node, fill: Any) -> Node:
     """With a further key, where there may be none to take a maximum of."""
     if not match.may_have_no_keys:
         return values
@@ -107,7 +107,7 @@ def _not_empty(b: Builder, match: Attention, values: Node, fill: Any) -> Node:
 
 
 def _highest(b: Builder, match: Attention, bias: Node) -> Node:
-    return b.call(aten.amax.default, _not_empty(b, match, bias, -torch.inf), [3], True)
+    return b.call(aten.amax.default, not_empty(b, match, bias, -torch.inf), [3], True)
 
 
 def filled_keys(b: Builder, match: Attention, bias: Node) -> Node:
@@ -120,25 +120,34 @@ def filled_keys(b: Builder, match: Attention, bias: Node) -> Node:
     return b.reshape(b.expand(count, [requests, tokens, heads, 1]), [requests * tokens, heads, 1])
 
 
+def hiding_far_below(b: Builder, match: Attention, bias: Node) -> Node:
+    """With minus infinity for the keys that a finite fill hides."""
+    if match.mask.visible is not None:
+        return bias
+    gap = _FP16_HIDING_GAP if match.has_fp16_mask else _HIDING_GAP
+    below = b.call(aten.lt.Scalar, b.call(aten.sub.Tensor, bias, _highest(b, match, bias)), -gap)
+    return b.where(below, -torch.inf, bias)
+
+
 def _bias(b: Builder, match: Attention, term: Term) -> tuple[Node, Node, Node]:
     """The bias with its hidden keys at minus infinity, and each token's range of visible keys.
 
     With the range, a cache that is mostly empty costs only what it holds. All of this is small,
     and shared by every layer that has the same mask.
     """
-    bias, keys = _over_keys(b, match, term), extent_of(match.key)
-    if match.mask.visible is None:
-        gap = _FP16_HIDING_GAP if match.has_fp16_mask else _HIDING_GAP
-        highest = _highest(b, match, bias)
-        below = b.call(aten.lt.Scalar, b.call(aten.sub.Tensor, bias, highest), -gap)
-        bias = b.where(below, -torch.inf, bias)
+    bias, keys = hiding_far_below(b, match, over_keys(b, match, term)), extent_of(match.key)
     hidden = b.call(aten.eq.Scalar, bias, -torch.inf)
     position = b.arange(keys)  # in int32, Inductor's GPU code would mix types at a dynamic length
     past_the_end = b.full([1], keys, torch.int64)
     firsts, lasts = b.where(hidden, past_the_end, position), b.where(hidden, -1, position)
-    first = b.call(aten.amin.default, _not_empty(b, match, firsts, _ALL), [2, 3])
-    last = b.call(aten.amax.default, _not_empty(b, match, lasts, -1), [2, 3])
-    ends = b.call(aten.add.Tensor, last, 1)
+
+    def extreme(reduction: Any, places: Node, fill: int) -> Node:
+        if not b.shape(places)[2].is_number:  # an exported program may be given no such rows
+            places = b.call(aten.constant_pad_nd.default, places, [0, 0, 0, 1], fill)
+        return b.call(reduction, not_empty(b, match, places, fill), [2, 3])
+
+    first = extreme(aten.amin.default, firsts, _ALL)
+    ends = b.call(aten.add.Tensor, extreme(aten.amax.default, lasts, -1), 1)
     return (
         _over_slots(b, match, bias, -torch.inf),
         _each_token(b, match, first),

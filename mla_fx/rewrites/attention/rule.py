@@ -1,11 +1,12 @@
 """The attention rule."""
 
+from mla_fx.diagnosis.attention import diagnose
 from mla_fx.lowering.attention_problem import describe
 from mla_fx.ops.policy import Policy
 from mla_fx.patterns.attention.loops import Loop, match_site
 from mla_fx.patterns.attention.match import Attention
 from mla_fx.patterns.attention.sites import find_sites
-from mla_fx.rewrites.attention.emit import emit, in_place_of, log_sum_exp
+from mla_fx.rewrites.attention.emit import emit, in_place_of, statistic
 from mla_fx.rewrites.attention.loops import distribute
 from mla_fx.rewrites.attention.speed import require_a_gain
 from mla_fx.rewrites.attention.summary import copies, details
@@ -19,7 +20,7 @@ def _rewrite(b: Builder, found: Attention | Loop, policy: Policy) -> Outcome:
         b.facts.guard(claim)
     with b.watching() as added:
         call, output, lse = emit(b, match, policy)
-    results = [output, *(log_sum_exp(b, match, lse, wanted) for wanted in match.lse if lse)]
+    results = [output, *(statistic(b, match, lse, wanted) for wanted in match.lse if lse)]
     choice = choose_for_a_graph("attention", describe(at_this_call(b.facts, call)), policy)
     summary = details(b.facts, match)
     if isinstance(found, Loop):  # one call for many is always a gain
@@ -33,4 +34,4 @@ def _rewrite(b: Builder, found: Attention | Loop, policy: Policy) -> Outcome:
     return Outcome(replacements, choice, summary, copies(match))
 
 
-ATTENTION = Rule("mla_attention", find_sites, match_site, _rewrite)
+ATTENTION = Rule("mla_attention", find_sites, match_site, _rewrite, diagnose)

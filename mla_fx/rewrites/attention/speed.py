@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import Facts, operation
+from mla_fx.algebra.facts import MEAN_SIZES, Facts, operation
 from mla_fx.algebra.reads import extent_of
 from mla_fx.lowering.attention_problem import describe
 from mla_fx.lowering.estimate import estimate, rates
@@ -26,17 +26,17 @@ def require_a_gain(
     """`call` is of nodes."""
     keys = extent_of(match.key)
     scores = keys * extent_of((*match.batch, *match.tokens, *match.heads))
-    if facts.is_data_dependent(scores):
+    owner = facts.graph.owning_module
+    if facts.is_data_dependent(scores) or (owner and MEAN_SIZES in owner.meta):
         return
     growth = -(-GROWN_KEYS // max(facts.hint(keys), 1))
     grown = {size: size * growth for size in keys.free_symbols}
-    concrete = at_this_call(facts, call, grown)
-    problem, freed = describe(concrete), freed_by(replaced)
+    problem, freed = describe(at_this_call(facts, call, grown)), freed_by(replaced)
     if problem.device.type not in ("cpu", "cuda"):
         return
     machine = rates(problem.device)
     stock = time_of(facts, freed, machine, grown)
-    ours = estimate(concrete, problem), time_of(facts, added, machine, grown)
+    ours = estimate(problem), time_of(facts, added, machine, grown)
     ratio = sum(map(sum, ours)) / max(sum(stock), 1e-9)
     if ratio <= 1:
         return
@@ -50,7 +50,7 @@ def require_a_gain(
         cause = "PyTorch's fused SDPA serves it already"
     elif on_a_cpu:
         cause = "on a CPU our products are plain float32 ones"
-    elif torch.float32 in (problem.q_dtype, problem.cache_dtype):
+    elif torch.float32 in (problem.call.q_latent.dtype, problem.latent.dtype):
         cause = "float32 takes our kernel three products for one; bfloat16 is far faster"
     elif sum(part.launches for part in ours) > stock.work:
         cause = "it is so small that launching the kernels takes most of the time"

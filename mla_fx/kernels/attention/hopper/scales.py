@@ -8,9 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.formats import decode_e8m0, unpack
 from mla_fx.kernels.attention.hopper.staging import across, down
-from mla_fx.kernels.attention.schedule import Keys, WorkItem
+from mla_fx.kernels.attention.planes import block_scales, unpack
+from mla_fx.kernels.attention.schedule import WorkItem
 from mla_fx.kernels.attention.tiles import (
     find_slots,
     first_key_of,
@@ -18,8 +18,6 @@ from mla_fx.kernels.attention.tiles import (
     read_block_scales,
     read_scales,
 )
-
-BLOCK_WORDS = gl.constexpr(8)  # that share one MXFP4 scale
 
 
 @gluon.constexpr_function
@@ -29,7 +27,7 @@ def _block_layout(warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def _offsets(v: gl.constexpr) -> gl.tensor:
-    if v.cache_format == "mxfp4":
+    if v.latent.block > 0:
         offsets = down(v.keys, _block_layout(v.warps))
     else:
         offsets = across(v.keys, gl.BlockedLayout([1, 1], [1, 32], [1, v.warps], [1, 0]))
@@ -37,27 +35,26 @@ def _offsets(v: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def look_up_scales(
-    a: Arguments, item: WorkItem, keys: Keys, step: gl.tensor, v: gl.constexpr
-) -> gl.tuple:
-    return look_up(a, item, keys, first_key_of(keys, step, v), _offsets(v), v)
+def look_up_scales(a: Arguments, item: WorkItem, step: gl.tensor, v: gl.constexpr) -> gl.tuple:
+    return look_up(a, item, (first_key_of(item, step, v), _offsets(v)), v)
 
 
 @gluon.jit
 def fetch_scales(
-    a: Arguments, keys: Keys, step: gl.tensor, looked_up: gl.tuple, v: gl.constexpr
+    a: Arguments, item: WorkItem, step: gl.tensor, looked_up: gl.tuple, v: gl.constexpr
 ) -> gl.tuple:
-    slots, seen = find_slots(a, keys, first_key_of(keys, step, v), _offsets(v), looked_up, v)
+    slots = find_slots(a, item, (first_key_of(item, step, v), _offsets(v)), looked_up, v)
     scales: gl.tuple = ()
-    if v.cache_format == "mxfp4":
-        for i in gl.static_range(v.chunks + (v.rope_width > 0)):
-            blocks = across(
-                (v.rope_columns if i == v.chunks else v.chunk_columns) // 32, _block_layout(v.warps)
-            )
-            scales += (read_block_scales(a, slots, seen, blocks, i, v),)
+    if v.latent.block > 0:
+        for i in gl.static_range(v.chunks):
+            blocks = across(v.chunk_columns // v.latent.block, _block_layout(v.warps))
+            scales += (read_block_scales(a, slots, blocks, i, v),)
+        if v.rope_width > 0 and v.rope.block > 0:
+            blocks = across(v.rope_columns // v.rope.block, _block_layout(v.warps))
+            scales += (read_block_scales(a, slots, blocks, v.chunks, v),)
     else:
-        scales = read_scales(a, slots, seen, v)
-    return scales, seen
+        scales = read_scales(a, slots, v)
+    return scales, slots.seen
 
 
 @gluon.jit
@@ -73,10 +70,10 @@ def _share(x: gl.tensor) -> gl.base_value:
 
 @gluon.jit
 def share_scales(fetched: gl.tuple, v: gl.constexpr) -> gl.tuple:
-    """Those of each chunk for MXFP4, and else of the latent and the rope part."""
+    """Those of each chunk that has blocks, or else of the latent and the rope part."""
     scales, seen = fetched
-    if v.cache_format == "mxfp4":
-        scales = [decode_e8m0(x, seen, v) for x in scales]
+    if v.latent.block > 0:
+        scales = [block_scales(x, seen, v) for x in scales]
     return [_share(x) for x in scales]
 
 
@@ -93,9 +90,9 @@ def take_scale(shared: gl.base_value, layout: gl.constexpr, kind: gl.constexpr) 
 
 
 @gluon.jit
-def share_bias(a: Arguments, bias: gl.tensor, v: gl.constexpr) -> gl.base_value:
+def share_bias(bias: gl.tensor, v: gl.constexpr) -> gl.base_value:
     """Takes a bias by key that `look_up_scales` read. One by row is where it is needed already."""
-    if a.ptr.bias is not None and not v.bias_by_row:
+    if v.has_key_bias:
         layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         shared = gl.allocate_shared_memory(gl.float32, bias.shape, layout, bias.to(gl.float32))
     else:
@@ -104,22 +101,34 @@ def share_bias(a: Arguments, bias: gl.tensor, v: gl.constexpr) -> gl.base_value:
 
 
 @gluon.jit
-def take_bias(
-    a: Arguments, shared: gl.base_value, layout: gl.constexpr, v: gl.constexpr
-) -> gl.tensor:
-    by_key: gl.constexpr = a.ptr.bias is not None and not v.bias_by_row
-    return shared.load(gl.SliceLayout(0, layout))[None, :] if by_key else shared
+def take_bias(shared: gl.base_value, layout: gl.constexpr, v: gl.constexpr) -> gl.tensor:
+    return shared.load(gl.SliceLayout(0, layout))[None, :] if v.has_key_bias else shared
+
+
+@gluon.jit
+def spread_over_blocks(scales: gl.tensor, words: gl.tensor) -> gl.tensor:
+    """[keys, blocks] as [keys, words]. Each thread has the scales of its own words."""
+    blocks = words.reshape(words.shape[0], scales.shape[1], words.shape[1] // scales.shape[1])
+    spread = gl.broadcast(scales[:, :, None], blocks)[0].reshape(words.shape)
+    return gl.convert_layout(spread, words.type.layout)
 
 
 @gluon.jit
 def unpack_chunk(
-    a: Arguments, words: gl.tensor, shared: gl.tuple, chunk: gl.constexpr, v: gl.constexpr
+    a: Arguments,
+    words: gl.tensor,
+    shared: gl.tuple,
+    chunk: gl.constexpr,
+    v: gl.constexpr,
+    for_scores: gl.constexpr = True,
 ) -> gl.tuple:
-    """[keys, words] for the scores."""
+    """`words` is [keys, words]."""
+    FORMAT: gl.constexpr = v.rope if chunk == v.chunks else v.latent
     scales = words
-    if v.cache_format == "mxfp4":
-        blocks = words.reshape(v.keys, words.shape[1] // BLOCK_WORDS, BLOCK_WORDS)
-        scales = shared[chunk].load(gl.SliceLayout(2, blocks.type.layout))[:, :, None]
-        scales = gl.broadcast(scales, blocks)[0].reshape(words.shape)
-        scales = gl.convert_layout(scales, words.type.layout)
-    return unpack(a, words, scales, v, v.keys_in_pairs)
+    if FORMAT.block > 0:
+        WORDS: gl.constexpr = FORMAT.block // v.planes
+        blocks = words.reshape(v.keys, words.shape[1] // WORDS, WORDS)
+        scales = spread_over_blocks(
+            shared[chunk].load(gl.SliceLayout(2, blocks.type.layout)), words
+        )
+    return unpack(a, words, scales, FORMAT, v, v.keys_in_pairs and for_scores)

@@ -5,18 +5,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from mla_fx.kernels.attention.arguments import Arguments
-from mla_fx.kernels.attention.schedule import Keys, WorkItem
+from mla_fx.kernels.attention.schedule import WorkItem
 from mla_fx.kernels.attention.softmax import read_rows
 from mla_fx.kernels.attention.tiles import (
+    Slots,
     find_slots,
     first_key_of,
-    join_planes,
     look_up,
     query_planes,
     read_queries,
     words_of_chunk,
 )
-from mla_fx.kernels.attention.work import SCAN_BLOCK, sums_stand, write_item
+from mla_fx.kernels.attention.work import sums_stand, write_item
 from mla_fx.kernels.common.renames import async_load
 
 
@@ -50,11 +50,6 @@ def across(size: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def scan_offsets(v: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, SCAN_BLOCK, gl.BlockedLayout([1], [32], [v.warps], [0]))
-
-
-@gluon.jit
 def unknown_zero(first_key: gl.tensor) -> gl.tensor:
     """An index for buffers of one tile. Were it a constant, the compiler would work out dozens
     of wgmma descriptors before the loop, and then spill registers to keep them."""
@@ -76,13 +71,15 @@ def in_buffer(x: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def allocate_tiles(dtype: gl.constexpr, tiles: gl.constexpr, v: gl.constexpr) -> gl.tuple:
-    """A buffer for each chunk."""
+def allocate_tiles(tiles: gl.constexpr, v: gl.constexpr) -> gl.tuple:
+    """A buffer of words for each chunk."""
     buffers: gl.tuple = ()
+    WORD: gl.constexpr = gl.uint16 if v.latent.bits <= 8 else v.dot_dtype
     for _ in gl.static_range(v.chunks):
-        buffers += (allocate(dtype, tiles, v.keys, v.chunk_columns // v.planes),)
+        buffers += (allocate(WORD, tiles, v.keys, v.chunk_words),)
     if v.rope_width > 0:
-        buffers += (allocate(dtype, tiles, v.keys, v.rope_columns // v.planes),)
+        ROPE_WORD: gl.constexpr = gl.uint16 if v.rope.bits <= 8 else v.dot_dtype
+        buffers += (allocate(ROPE_WORD, tiles, v.keys, v.rope_words),)
     return buffers
 
 
@@ -104,44 +101,42 @@ def stage_queries(fetched: gl.tuple, v: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def look_up_tile(
-    a: Arguments, item: WorkItem, keys: Keys, step: gl.tensor, v: gl.constexpr
-) -> gl.tuple:
+def look_up_tile(a: Arguments, item: WorkItem, step: gl.tensor, v: gl.constexpr) -> gl.tuple:
     offsets = down(v.keys, row_layout(v.keys, v.warps))
-    return look_up(a, item, keys, first_key_of(keys, step, v), offsets, v)
+    return look_up(a, item, (first_key_of(item, step, v), offsets), v)
 
 
 @gluon.jit
-def start_copy(
+def copy_chunk(
     a: Arguments,
-    keys: Keys,
-    step: gl.tensor,
-    looked_up: gl.tuple,
-    buffers: gl.tuple,
+    slots: Slots,
+    tile: gl.shared_memory_descriptor,
+    chunk: gl.constexpr,
+    warps: gl.constexpr,
     v: gl.constexpr,
 ) -> None:
-    """Of a step's tile. Slots that no row sees become zeros."""
-    layout: gl.constexpr = row_layout(v.keys, v.warps)
-    first_key = first_key_of(keys, step, v)
-    slots, seen = find_slots(a, keys, first_key, down(v.keys, layout), looked_up, v)
-    for i in gl.static_range(len(buffers)):
-        pointers, mask = words_of_chunk(a, slots, seen, across(buffers[i].shape[2], layout), i, v)
-        tile = buffers[i].index(step % buffers[i].shape[0])
-        async_load(tile, pointers, mask)
+    """Asynchronously. Slots that no row sees become zeros."""
+    pointers, mask = words_of_chunk(
+        a, slots, across(tile.shape[1], row_layout(v.keys, warps)), chunk, v
+    )
+    async_load(tile, pointers, mask)
 
 
 @gluon.jit
 def refill(
     a: Arguments,
-    keys: Keys,
+    item: WorkItem,
     step: gl.tensor,
-    looked_up: gl.tuple,
+    found: gl.tuple,
     buffers: gl.tuple,
     v: gl.constexpr,
 ) -> None:
     """One group of copies, which is empty past the last tile."""
-    if first_key_of(keys, step, v) < keys.end:
-        start_copy(a, keys, step, looked_up, buffers, v)
+    if first_key_of(item, step, v) < item.keys.end:
+        tile = first_key_of(item, step, v), down(v.keys, row_layout(v.keys, v.warps))
+        slots = find_slots(a, item, tile, found, v)
+        for i in gl.static_range(len(buffers)):
+            copy_chunk(a, slots, buffers[i].index(step % buffers[i].shape[0]), i, v.warps, v)
     hopper.async_copy.commit_group()
 
 
@@ -154,12 +149,3 @@ def write_chunks(
     softmax = [gl.convert_layout(x, gl.SliceLayout(1, layout)) for x in softmax]
     write_item(a, item, chunks, softmax, down(v.rows, layout), across(v.chunk_columns, layout), v)
     return sums_stand(chunks, v)
-
-
-@gluon.jit
-def finish(
-    a: Arguments, item: WorkItem, sums: gl.tuple, softmax: gl.tuple, v: gl.constexpr
-) -> gl.tensor:
-    layout: gl.constexpr = row_layout(v.rows, v.warps)
-    chunks = [gl.convert_layout(chunk, layout) for chunk in join_planes(sums, v)]
-    return write_chunks(a, item, chunks, softmax, v)

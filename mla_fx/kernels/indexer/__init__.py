@@ -1,0 +1,1 @@
+"""Kernels of the sparse indexer: the relevance of each key, and the top-k of it."""

@@ -1,0 +1,1 @@
+"""Reads a sparse indexer: the relevance of each key, and the top-k that picks among them."""
