@@ -15,12 +15,28 @@ import torch
 
 from benchmarks import presentation
 from benchmarks.programs import suite as programs
-from benchmarks.rows import notice
+from benchmarks.rows import notice, run_job
 from benchmarks.timing import graph_microseconds
 
-GPU_SUITES = ("attention", "linear", "ops", "models", "programs")
-CPU_SUITES = ("models", "programs")
-PACKAGES = ("torch", "triton", "transformers", "flashinfer-python", "humming-kernels")
+GPU_SUITES = (
+    "attention",
+    "indexer",
+    "linear",
+    "experts",
+    "ops",
+    "models",
+    "whole_models",
+    "programs",
+)
+CPU_SUITES = ("models", "whole_models", "programs")
+PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "flashinfer-python",
+    "sgl-flash-mla",
+    "humming-kernels",
+)
 
 
 def copy_rate():
@@ -42,16 +58,11 @@ def machine():
     return {"device": torch.cuda.get_device_name(), "versions": found, "copy_rate": rate}
 
 
-def _run(job):
-    with torch.no_grad():
-        job()
-
-
 def warm_up(suites, only, processes):
     jobs = [job for suite in suites for job in getattr(suite, "warm_up_jobs", lambda _: [])(only)]
     notice(f"compiling: {len(jobs)} jobs")
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        for future in [pool.submit(_run, job) for job in jobs]:
+        for future in [pool.submit(run_job, job) for job in jobs]:
             if error := future.exception():  # the suite meets it again, or skips that peer
                 notice(f"a warm-up job failed: {error!r}")
 

@@ -11,6 +11,7 @@ from mla_fx.formats import E2M1
 LATENT, ROPE = 512, 64
 WIDTH = LATENT + ROPE
 SCALE = WIDTH**-0.5
+PICKS = 2048
 
 
 def widen(x):
@@ -58,6 +59,31 @@ def prefill(q, kv):
     return (weights.flatten(1, 2) @ kv[..., :LATENT]).view(batch, tokens, heads, LATENT)
 
 
+def top_k_masked(q, kv, relevance):
+    picks = relevance.topk(PICKS).indices
+    visible = torch.zeros_like(relevance, dtype=torch.bool).scatter(-1, picks, True)
+    scores = widen(q.flatten(1, 2) @ kv.mT * SCALE).unflatten(1, q.shape[1:3])
+    weights = scores.masked_fill(~visible[:, :, None], float("-inf")).softmax(-1).to(q.dtype)
+    return (weights.flatten(1, 2) @ kv[..., :LATENT]).unflatten(1, q.shape[1:3])
+
+
+def picked(kv, picks):
+    return kv[torch.arange(len(kv), device=kv.device)[:, None, None], picks.clamp_min(0)]
+
+
+def gathered(q, kv, picks):
+    return masked(q, picked(kv, picks), picks[:, :, None] >= 0)
+
+
+def gathered_records(q, records, picks):
+    """DeepSeek-V3.2's 656 bytes a token."""
+    codes, scales, rope = picked(records, picks).split([LATENT, 16, 2 * ROPE], -1)
+    blocks = codes.view(torch.float8_e4m3fn).float().unflatten(-1, (4, -1))
+    latent = (blocks * scales.view(torch.float32)[..., None]).flatten(-2)
+    kv = torch.cat([latent.to(q.dtype), rope.view(torch.bfloat16).to(q.dtype)], -1)
+    return masked(q, kv, picks[:, :, None] >= 0)
+
+
 def normal(*shape):
     return torch.randn(*shape, WIDTH, dtype=torch.bfloat16)
 
@@ -89,3 +115,39 @@ def paged_inputs(page_size, lengths):
 
 def prefill_inputs(batch, tokens, length):
     return normal(batch, tokens, 16), normal(batch, length)
+
+
+def relevance_inputs(heads, batch, tokens, length):
+    """No two keys are equally relevant, so every top-k picks the same."""
+    relevance = torch.randn(batch, tokens, length).argsort(-1).float() / length
+    relevance = torch.special.ndtri(relevance + 0.5 / length)
+    return normal(batch, tokens, heads), normal(batch, length), relevance
+
+
+def gathered_inputs(*sizes):
+    q, kv, relevance = relevance_inputs(*sizes)
+    return q, kv, relevance.topk(PICKS).indices.int()
+
+
+def record_inputs(*sizes):
+    q, kv, picks = gathered_inputs(*sizes)
+    scales = (torch.rand(*kv.shape[:2], 4) + 0.5) / 64
+    fields = kv[..., :LATENT].mul(64).to(torch.float8_e4m3fn), scales, kv[..., LATENT:]
+    return q, torch.cat([field.view(torch.uint8) for field in fields], -1), picks
+
+
+def flat_picks(picks, length):
+    """As slots of one pool."""
+    first = torch.arange(len(picks), dtype=torch.int32, device=picks.device) * length
+    return picks.int() + first[:, None, None]
+
+
+def as_pages(model, page_size, q, *cache):
+    """A dense or paged model's cache as bf16 pages, a table and lengths."""
+    if model is decode_paged:
+        return cache
+    read = {decode_fp8: from_fp8, decode_mxfp4: from_mxfp4}
+    kv = read[model](q, *cache) if model in read else cache[0]
+    pages = kv.view(-1, page_size, WIDTH)
+    table = torch.arange(len(pages), dtype=torch.int32, device=q.device).view(len(q), -1)
+    return pages, table, torch.full((len(q),), kv.shape[1], dtype=torch.int32, device=q.device)

@@ -40,14 +40,6 @@ def build(family, sizes, layers, dense_layers, device):
     return model.eval()
 
 
-def keep_experts_grouped(model):
-    """`generate` swaps "grouped_mm" for a form that copies each token's experts; not a new name."""
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as experts
-
-    experts.register("grouped", experts["grouped_mm"])
-    model.set_experts_implementation("grouped")
-
-
 def filled_cache(model, batch, held, capacity, fp8=False):
     """Random latents stand in for a prompt, whose processing is not what is measured."""
     config = model.config
@@ -57,12 +49,16 @@ def filled_cache(model, batch, held, capacity, fp8=False):
     for layer in cache.layers:
         widths = config.kv_lora_rank, config.qk_rope_head_dim
         layer.update(*(torch.randn(batch, 1, held, width, **like) for width in widths))
+        if hasattr(layer, "update_indexer"):
+            layer.update_indexer(torch.randn(batch, held, config.index_head_dim, **like))
     return cache
 
 
 def rewind(cache, held):
     for layer in cache.layers:
         layer.cumulative_length.fill_(held)
+        if hasattr(layer, "update_indexer"):
+            layer.indexer_cumulative_length.fill_(held)
 
 
 def cache_bytes(cache):

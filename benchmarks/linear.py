@@ -21,21 +21,29 @@ from benchmarks.timing import (
     wall_microseconds,
 )
 from mla_fx.formats import E2M1
+from mla_fx.selfcheck.timing import LINEARS
 
-# M, N, K. The first six are those of GPU MODE's amd-mxfp4-mm problem.
+# M, N, K.
 GROUPS = {
-    "linear": [
-        (4, 2880, 512),
-        (16, 2112, 7168),
-        (32, 4096, 512),
-        (32, 2880, 512),
-        (64, 7168, 2048),
-        (256, 3072, 1536),
-    ],
+    "linear": LINEARS,
     "linear, large weight": [(1, 7168, 16384), (16, 7168, 16384)],
     "linear, wall clock": [(4, 2880, 512)],
     # Shapes that had no part in fitting the launch rules.
     "linear, untuned shapes": [(2, 4608, 3584), (24, 18944, 3584), (100, 5120, 5120)],
+    "linear, untuned layers": [
+        (8, 12288, 4096),
+        (48, 4096, 14336),  # Llama 3 8B, down
+        (1, 28672, 4096),  # its gate and up
+        (128, 6144, 4096),  # its queries, keys and values
+        (32, 8192, 28672),  # Llama 3 70B, down
+        (256, 10240, 8192),  # its queries, keys and values
+        (4, 24576, 1536),  # DeepSeek-V3, queries
+        (512, 7168, 2048),  # its shared expert, down
+        (96, 4096, 7168),  # that expert's gate and up
+        (16, 5120, 25600),  # Qwen3 32B, down
+        (384, 5120, 8192),  # its attention's output
+        (64, 2880, 4096),  # gpt-oss, attention's output
+    ],
 }
 TOLERANCE = 1e-2
 
@@ -80,20 +88,26 @@ def compiled(spelling, backend):
     return torch.compile(spelling, backend=backend, dynamic=False, fullgraph=True)
 
 
-def humming(x, codes, scales, table):
-    """A function and its arguments."""
+def humming_layer(codes, scales, **settings):
     from humming.layer import HummingLayer
 
     layer = HummingLayer(
-        shape_n=len(codes),
-        shape_k=x.shape[1],
+        shape_n=codes.shape[-2],
+        shape_k=2 * codes.shape[-1],
         weight_config={"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
         pad_n_to_multiple=128,
-        torch_dtype=x.dtype,
+        torch_dtype=torch.bfloat16,
+        **settings,
     ).cuda()
     weight = {"weight": codes.view(torch.int32), "weight_scale": scales.view(torch.float8_e8m0fnu)}
     layer.load_from_tensors(weight)
     layer.transform()
+    return layer
+
+
+def humming(x, codes, scales, table):
+    """A function and its arguments."""
+    layer = humming_layer(codes, scales)
     repacked = {name: parameter.data for name, parameter in layer.named_parameters()}
     return lambda x, weight: torch.func.functional_call(layer, weight, (x,)), (x, repacked)
 
@@ -107,15 +121,11 @@ def chosen(only):
     return [(group, shape) for group in groups for shape in GROUPS[group]]
 
 
-def compares_with_all(group):
-    return group in ("linear", "linear, large weight")
-
-
 def warm_up_jobs(only):
     shapes = {shape for _, shape in chosen(only)}
     by_inductor = {shape for group, shape in chosen(only) if "untuned" not in group}
     # Humming compiles once for a weight, whatever M. It takes longest, so it goes first.
-    weights = {shape[1:] for group, shape in chosen(only) if compares_with_all(group)}
+    weights = {shape[1:] for shape in shapes}
     jobs = [functools.partial(warm_humming, *weight) for weight in weights if has_humming()]
     jobs += [
         functools.partial(warm, s, "inductor", size) for size in by_inductor for s in SPELLINGS
@@ -157,7 +167,7 @@ def measure(group, shape):
         each = [microseconds("Inductor", compiled(s, "inductor"), args) for s in SPELLINGS]
         times["Inductor"] = min(each)
     times["cuBLAS"] = microseconds("cuBLAS", F.linear, (x, weight))
-    if compares_with_all(group) and has_humming():
+    if has_humming():
         times["Humming"] = microseconds("Humming", *humming(*args))
     moved = None if "wall clock" in group else size_in_bytes(args) + 2 * exact.numel()
     return Row(group, " x ".join(map(str, shape)), times, moved, figures)

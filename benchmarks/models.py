@@ -1,13 +1,16 @@
 """`transformers` models: one decode step, and `generate`."""
 
 import functools
+import math
 import os
 import re
 
 import torch
+import transformers
+from packaging.version import Version
 
 from benchmarks import deepseek
-from benchmarks.isolated import Contender, in_turn
+from benchmarks.isolated import Contender, in_turn, one_at_a_time
 from benchmarks.rows import OURS, Row, notice
 from benchmarks.timing import (
     graph_microseconds,
@@ -27,16 +30,20 @@ STEPS = {
     ],
     "cpu": [({**deepseek.V2_LITE, "hidden_size": 512, "intermediate_size": 2048}, 2, 2048)],
 }
+SPARSE_LENGTHS = 8192, 65536, 131072  # Inductor takes only the second
 SPARE_SLOTS = 32  # each timed step appends a token
-# V2-Lite has 27 layers. All contenders share the GPU, so those with experts have fewer.
-GENERATE_LAYERS = {"dense": 27, "MoE": 12, "grouped MoE": 12}
+GENERATE_LAYERS = 27  # as V2-Lite, but all dense
 GENERATE_BATCH, CONTEXT, NEW_TOKENS = 16, 4096, 56
 GENERATE_ROUNDS = 15
 ATTENTION_KERNELS = ("attention_kernel", "combine_kernel", "schedule_kernel")
 
 
-def prepare_step(backend, sizes, batch, length, device):
-    model = deepseek.build("deepseek_v3", {**sizes, **SMALL_VOCABULARY}, 2, 2, device)
+def _in_attention(times):
+    return sum(time for name, time in times.items() if name.endswith(ATTENTION_KERNELS))
+
+
+def prepare_step(backend, sizes, batch, length, device, family="deepseek_v3"):
+    model = deepseek.build(family, {**sizes, **SMALL_VOCABULARY}, 2, 2, device)
     held = length - SPARE_SLOTS
     cache = deepseek.filled_cache(model, batch, held, length)
     tokens = torch.randint(1, 1024, (batch, 1), device=device)
@@ -45,25 +52,36 @@ def prepare_step(backend, sizes, batch, length, device):
     def step():
         return model(tokens, attention_mask=mask, past_key_values=cache).logits
 
-    want, compiled = step(), torch.compile(step, backend=backend)
-    deepseek.rewind(cache, held)
-    deepseek.require_agreement(compiled(), want)
-    if device == "cpu":
-        return Contender(lambda: wall_microseconds(compiled, (), calls=2), lambda _: {})
+    compiled, figures = torch.compile(step, backend=backend), {}
+    compiled()
     torch.cuda.empty_cache()
-    figures = {"peak extra MB": peak_extra_bytes(compiled, ()) / 1e6}
-    # One copy of the inputs will do: the weights alone outgrow L2.
-    return Contender(lambda: graph_microseconds(compiled, [()]), lambda _: figures)
+
+    def from_the_start(function):
+        deepseek.rewind(cache, held)
+        return function()
+
+    def microseconds():
+        # Rounding swaps picks at the edge of a top-k, so the check shows fewer keys than it picks.
+        mask.bernoulli_(min(getattr(model.config, "index_topk", math.inf) / length * 0.8, 1))
+        deepseek.require_agreement(*map(from_the_start, (compiled, step)))
+        mask.fill_(1)
+        if device == "cpu":
+            return wall_microseconds(compiled, (), calls=2)
+        torch.cuda.empty_cache()
+        figures["peak extra MB"] = peak_extra_bytes(compiled, ()) / 1e6
+        if backend == "mla_fx":
+            figures["in attention"] = _in_attention(kernel_microseconds(compiled, calls=4))
+        # One copy of the inputs will do: the weights alone outgrow L2.
+        return graph_microseconds(compiled, [()])
+
+    return Contender(microseconds, lambda _: figures)
 
 
-def prepare_generate(backend, kind, fp8):
+def prepare_generate(backend, fp8):
     from transformers import CompileConfig
 
-    layers = GENERATE_LAYERS[kind]
-    dense_layers = layers if kind == "dense" else 1
-    model = deepseek.build("deepseek_v2", deepseek.V2_LITE, layers, dense_layers, "cuda")
-    if kind == "grouped MoE":
-        deepseek.keep_experts_grouped(model)
+    layers = GENERATE_LAYERS
+    model = deepseek.build("deepseek_v2", deepseek.V2_LITE, layers, layers, "cuda")
     cache = deepseek.filled_cache(model, GENERATE_BATCH, CONTEXT - 1, CONTEXT + NEW_TOKENS, fp8)
     prompt = torch.randint(1, 1024, (GENERATE_BATCH, CONTEXT), device="cuda")
     settings = {"attention_mask": torch.ones_like(prompt), "past_key_values": cache}
@@ -76,10 +94,7 @@ def prepare_generate(backend, kind, fp8):
     def second_logits(**more):  # the first token comes from the prompt's pass, never compiled
         return generate(2, output_logits=True, return_dict_in_generate=True, **more).logits[1]
 
-    # A router may pick another expert after any rounding, so the typical request is compared.
-    got, want = second_logits(), second_logits(disable_compile=True)
-    typical = ((got - want).norm(dim=1) / want.norm(dim=1)).argsort()[GENERATE_BATCH // 2]
-    deepseek.require_agreement(got[typical], want[typical], tolerance=0.1)
+    deepseek.require_agreement(second_logits(), second_logits(disable_compile=True), tolerance=0.1)
     generate(6)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -101,7 +116,7 @@ def prepare_generate(backend, kind, fp8):
         if backend == "mla_fx":
             short, long = (kernel_microseconds(lambda n=n: generate(n)) for n in (2, 10))
             each = {name: time / 8 for name, time in (long - short).items()}
-            attention = sum(t for name, t in each.items() if name.endswith(ATTENTION_KERNELS))
+            attention = _in_attention(each)
             figures |= {
                 "in attention": attention,
                 "in other kernels": sum(each.values()) - attention,
@@ -119,24 +134,35 @@ def _step_jobs(device):
             yield ("transformers step", shape, name), job
 
 
+def _sparse_jobs():
+    if Version(transformers.__version__).release[:2] != (5, 18):
+        notice("the sparse steps are skipped: they fill the caches of transformers 5.18")
+        return
+    for length in SPARSE_LENGTHS:
+        for name, backend in BACKENDS.items():
+            job = functools.partial(prepare_step, backend, {}, 2, length, "cuda", "deepseek_v32")
+            if name == OURS or length == SPARSE_LENGTHS[1]:
+                yield ("sparse step", f"batch 2, length {length}", name), job
+
+
 def _generate_jobs():
-    for kind, layers in GENERATE_LAYERS.items():
-        shape = f"{layers} layers, batch {GENERATE_BATCH}, context {CONTEXT}"
-        contenders = [(name, backend, False) for name, backend in BACKENDS.items()]
-        contenders += [(f"{OURS} FP8Cache", "mla_fx", True)] if kind == "dense" else []
-        for name, backend, fp8 in contenders:
-            job = functools.partial(prepare_generate, backend, kind, fp8)
-            yield (f"generate, {kind}", shape, name), job
+    shape = f"{GENERATE_LAYERS} layers, batch {GENERATE_BATCH}, context {CONTEXT}"
+    contenders = [(name, backend, False) for name, backend in BACKENDS.items()]
+    for name, backend, fp8 in [*contenders, (f"{OURS} FP8Cache", "mla_fx", True)]:
+        yield ("generate, dense", shape, name), functools.partial(prepare_generate, backend, fp8)
 
 
 def rows(only=None):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    jobs = dict([*_step_jobs(device), *(_generate_jobs() if device == "cuda" else ())])
-    jobs = {key: job for key, job in jobs.items() if re.search(only or "", key[0])}
-    if not jobs:
-        return
-    notice(f"compiling {len(jobs)} models")
-    yield from as_rows(in_turn(jobs))
+    on_a_gpu = device == "cuda"
+    for jobs, run in (
+        (_step_jobs(device), one_at_a_time),
+        (_sparse_jobs() if on_a_gpu else (), one_at_a_time),
+        (_generate_jobs() if on_a_gpu else (), in_turn),
+    ):
+        if chosen := {key: job for key, job in jobs if re.search(only or "", key[0])}:
+            notice(f"compiling {len(chosen)} models")
+            yield from as_rows(run(chosen))
 
 
 def as_rows(results):

@@ -12,15 +12,17 @@ import unittest.mock
 import torch
 
 from benchmarks import attention, linear
+from benchmarks import attention_flashinfer as flashinfer
 from benchmarks import attention_models as models
 from benchmarks.attention_models import LATENT, SCALE
 from benchmarks.rows import OURS, Row
-from benchmarks.timing import cold_copies, graph_microseconds, graphs_in_turn
-from mla_fx.lowering.dispatch import launches_seen
+from benchmarks.timing import cold_copies, graph_microseconds, graphs_in_turn, wall_microseconds
 from mla_fx.lowering.registry import planned
 from mla_fx.ops import mla_attention, mxfp4_linear
+from mla_fx.selfcheck.timing import DECODES
 
 GROUPS = "ops", "ops beside Inductor"
+BY_THE_CLOCK = "eager call, wall clock"
 PAGE_SIZE = 64
 
 _BF16 = models.decode, models.decode_inputs
@@ -80,7 +82,6 @@ def _op(shape, args):
 def _gluon(setting):
     with unittest.mock.patch.dict(os.environ, MLA_FX_GLUON=setting):
         planned.cache_clear()  # plans have read the setting
-        launches_seen.cache_clear()
         yield
 
 
@@ -131,6 +132,27 @@ def _measure(group, shape):
     return Row(group, shape, times)
 
 
+def _by_the_clock():
+    """The smallest decode. Both get their views and index tensors beforehand."""
+    with torch.device("cuda"):
+        q, kv = models.decode_inputs(*DECODES[0])
+        steps = torch.arange(len(q) + 1, dtype=torch.int32)
+    pages, table, lengths = models.as_pages(models.decode, PAGE_SIZE, q, kv)
+    parts = *q.tensor_split([LATENT], -1), *pages.tensor_split([LATENT], -1)
+    indices = {"qo_indptr": steps, "kv_indptr": steps * table.shape[1]}
+    indices |= {"kv_indices": table.flatten(), "kv_lens": lengths}
+    contenders = {OURS: functools.partial(mla_attention, **indices, scale=SCALE)}
+    if flashinfer.installed():
+        contenders["FlashInfer"] = flashinfer.planned(q, pages, table, lengths).run
+    for name, fn in contenders.items():
+        if not attention.distance(fn(*parts), models.decode(q, kv)) < attention.TOLERANCE:
+            raise AssertionError(f"{name} is wrong in {BY_THE_CLOCK}")
+    times = {name: wall_microseconds(fn, parts) for name, fn in contenders.items()}
+    return Row(BY_THE_CLOCK, "{} heads, {} x {}".format(*DECODES[0]), times)
+
+
 def rows(only):
     if group := _group(only):
         yield from (_measure(group, shape) for shape in WORK)
+    if re.search(only or "", BY_THE_CLOCK):
+        yield _by_the_clock()

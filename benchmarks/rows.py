@@ -8,6 +8,8 @@ picklable callables that fill the compilers' disk caches; they run first, in par
 import sys
 from dataclasses import dataclass, field
 
+import torch
+
 OURS = "mla_fx"
 
 
@@ -24,3 +26,9 @@ class Row:
 def notice(message: str) -> None:
     """Progress, or a peer that is skipped."""
     print(message, file=sys.stderr, flush=True)
+
+
+def run_job(job) -> None:
+    """In a worker, which cannot import a function of the package's `__main__`."""
+    with torch.no_grad():
+        job()

@@ -20,9 +20,9 @@ def size_in_bytes(tensors):
     return sum(t.nbytes for t in tree_leaves(tensors) if isinstance(t, torch.Tensor))
 
 
-def cold_copies(args):
+def cold_copies(args, bytes_read=None):
     """Enough copies of the arguments that none is still in L2 when its turn comes again."""
-    count = min(-(-COLD_BYTES // size_in_bytes(args)), MOST_COPIES)
+    count = min(-(-COLD_BYTES // (bytes_read or size_in_bytes(args))), MOST_COPIES)
     return [args] + [tree_map_only(torch.Tensor, torch.clone, args) for _ in range(count - 1)]
 
 
@@ -104,12 +104,22 @@ def seconds(fn):
     return time.perf_counter() - start
 
 
-def kernel_microseconds(fn):
-    """The profiler's time on the GPU, by kernel."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        fn()
+def kernel_profile():
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+
+
+def microseconds_by_kernel(profile, calls=1):
+    events = profile.key_averages()
+    return Counter({event.key: event.self_device_time_total / calls for event in events})
+
+
+def kernel_microseconds(fn, calls=1):
+    """The profiler's time on the GPU for a call, by kernel."""
+    with kernel_profile() as profile:
+        for _ in range(calls):
+            fn()
         torch.cuda.synchronize()
-    return Counter({event.key: event.self_device_time_total for event in profile.key_averages()})
+    return microseconds_by_kernel(profile, calls)
 
 
 def peak_extra_bytes(fn, args):
