@@ -72,6 +72,11 @@ def has_effect(node: Node) -> bool:
     return not (is_op and arguments(node).get("dropout_p") == 0)
 
 
+def data_users(node: Node) -> list[Node]:
+    """Those that read its values, and not just its size."""
+    return [user for user in node.users if operation(user) is not aten.sym_size]
+
+
 def reach(
     starts: Iterable[Node],
     neighbours: Callable[[Node], Iterable[Node]],
@@ -140,7 +145,7 @@ class Facts:
         """As `hint`, for a judgement of cost."""
         owner = self.graph.owning_module
         means = owner.meta.get(MEAN_SIZES, {}) if owner else {}
-        return self.hint(sympy.sympify(sympy.sympify(expr).xreplace(means)))
+        return self.hint(sympy.sympify(expr).xreplace(means))
 
     def is_data_dependent(self, expr: sympy.Expr) -> bool:
         return bool(expr.free_symbols - self._hints.keys())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import Facts, has_effect, operation, reach
+from mla_fx.algebra.facts import Facts, data_users, has_effect, operation, reach
 from mla_fx.algebra.products import MATMULS
 from mla_fx.algebra.reads import Read, Refusal, Space
 from mla_fx.patterns.attention.lse import Statistic, find_lse, is_maximum, largest_logit
@@ -83,7 +83,7 @@ def _short_of(
     stops = set(ends)
 
     def users(node: Node) -> list[Node]:
-        return [u for u in node.users if u not in stops and operation(u) is not aten.sym_size]
+        return [user for user in data_users(node) if user not in stops]
 
     return reach(starts, users, passes)
 

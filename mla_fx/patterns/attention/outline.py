@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import arguments, operation, value_of
+from mla_fx.algebra.facts import arguments, data_users, operation, value_of
 from mla_fx.algebra.integers import Integer
 from mla_fx.algebra.movement import RESHAPES, follow, follow_casts, operand
 from mla_fx.algebra.products import Contraction, Factor, Scaling, contraction, scalings
@@ -44,7 +44,7 @@ def endings(site: Node) -> Iterator[Node]:
         yield from (user for user in site.users if user.args[1:] == (0,))
         return
     chain = [site]
-    while len(users := _data_users(chain[-1])) == 1:
+    while len(users := data_users(chain[-1])) == 1:
         if operation(users[0]) not in (*_REARRANGEMENTS, aten.mul, aten.div):
             break
         chain.append(users[0])
@@ -59,10 +59,6 @@ def endings(site: Node) -> Iterator[Node]:
                 yield from [later] if value_of(node).dtype == torch.float32 else []
                 break
         yield node
-
-
-def _data_users(node: Node) -> list[Node]:
-    return [user for user in node.users if operation(user) is not aten.sym_size]
 
 
 def read_outline(space: Space, site: Node, ending: Node) -> Outline:

@@ -10,13 +10,22 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import Facts, arguments, as_expr, is_tensor, operation, reach, value_of
+from mla_fx.algebra.facts import (
+    Facts,
+    arguments,
+    as_expr,
+    data_users,
+    is_tensor,
+    operation,
+    reach,
+    value_of,
+)
 from mla_fx.algebra.movement import follow, lookup, operand, pieces, source_of
 from mla_fx.algebra.reads import Read, Space, axes_of, extent_of, position_in
 from mla_fx.algebra.terms import axes_in, is_pointwise, lift
 from mla_fx.formats import FLOAT_TYPES
 from mla_fx.patterns.attention import sites as attention
-from mla_fx.patterns.indexer.sites import inputs, is_elementwise, users
+from mla_fx.patterns.indexer.sites import inputs, is_elementwise
 
 aten = torch.ops.aten
 
@@ -47,7 +56,7 @@ def match(facts: Facts, site: Node) -> TopK | None:
         return None
     if given["dim"] % x.ndim != x.ndim - 1:
         return None
-    reached = set(reach(copies, users, _carries))
+    reached = set(reach(copies, data_users, _carries))
     scatters = {node for node in reached if not _carries(node)}
     if not scatters or any(operation(node) not in SCATTERS for node in scatters):
         return None
@@ -75,11 +84,15 @@ def _masks_an_attention(facts: Facts, scatter: Node) -> bool:
     def size(node: Node) -> sympy.Expr:
         return facts.hint(as_expr(value_of(node).numel()))
 
-    for node in reach([scatter], users, lambda n: is_elementwise(n) or operation(n) in SCATTERS):
+    for node in reach(
+        [scatter], data_users, lambda n: is_elementwise(n) or operation(n) in SCATTERS
+    ):
         if operation(node) in (*attention.FUSED_ATTENTION, torch.ops.mla_fx.attention):
             return True
         if operation(node) in attention.EXPONENTIALS and (size(node) > size(scatter)) == sympy.true:
-            weighed = {*reach([node], users, attention.weighs)} & {*attention.find_sites(facts)}
+            weighed = {*reach([node], data_users, attention.weighs)} & {
+                *attention.find_sites(facts)
+            }
             if weighed and any(map(attention.is_product, reach([node], inputs, is_elementwise))):
                 return True
     return False

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import Facts, arguments, is_tensor, operation, value_of
+from mla_fx.algebra.facts import Facts, arguments, data_users, is_tensor, operation, value_of
 from mla_fx.algebra.movement import cast_source, follow, follow_casts, operand, source_of
 from mla_fx.algebra.products import (
     Factor,
@@ -146,7 +146,7 @@ class _Reader:
         if other := next((dtype for dtype in types if dtype not in OPERAND_TYPES), None):
             raise Refusal(f"it computes with {other}; use bf16, fp16, float32 or FP8 e4m3")
         inside = {*self.path.nodes, self.site}
-        if any(user not in inside for node in self.path.nodes for user in sites.users(node)):
+        if any(user not in inside for node in self.path.nodes for user in data_users(node)):
             raise Declined("other code reads the scores of each head, so they are stored anyway")
 
     def _is_among(self, node: Any, nodes: set[Node]) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import Facts, is_tensor, operation, reach, value_of
+from mla_fx.algebra.facts import Facts, data_users, is_tensor, operation, reach, value_of
 from mla_fx.algebra.movement import RULES
 from mla_fx.algebra.products import MATMULS
 from mla_fx.algebra.terms import is_pointwise
@@ -22,11 +22,6 @@ class Path(NamedTuple):
 
     product: Node
     nodes: frozenset[Node]
-
-
-def users(node: Node) -> Iterable[Node]:
-    """Those that read its values, and not just its size."""
-    return [user for user in node.users if operation(user) is not aten.sym_size]
 
 
 def inputs(node: Node) -> Iterable[Node]:
@@ -47,10 +42,10 @@ def _find_sites(facts: Facts) -> dict[Node, Path]:
         if operation(node) not in RECTIFIERS or not value_of(node).is_floating_point():
             continue
         products = [n for n in reach([node], inputs, _scales) if operation(n) in MATMULS]
-        sums = [n for n in reach([node], users, _scales) if operation(n) in (*SUMS, *MATMULS)]
+        sums = [n for n in reach([node], data_users, _scales) if operation(n) in (*SUMS, *MATMULS)]
         if not products:
             continue
-        after = {products[0], *reach(products[:1], users, _carries)}
+        after = {products[0], *reach(products[:1], data_users, _carries)}
         for site in sums:
             between = after.intersection(reach([site], inputs, after.__contains__))
             sites[site] = Path(products[0], frozenset(between))
@@ -68,10 +63,11 @@ def _carries(node: Node) -> bool:
 def sole_users(site: Node) -> list[Node]:
     """The elementwise ops that follow the site one by one, while nothing else reads their input."""
     chain = [site]
-    while len(after := list(users(chain[-1]))) == 1 and is_elementwise(after[0]):
+    while len(after := data_users(chain[-1])) == 1 and is_elementwise(after[0]):
         chain += after
     return chain[1:]
 
 
 def is_ranked(site: Node) -> bool:
-    return any(operation(n) in (aten.topk, aten.sort) for n in reach([site], users, is_elementwise))
+    after = reach([site], data_users, is_elementwise)
+    return any(operation(node) in (aten.topk, aten.sort) for node in after)
