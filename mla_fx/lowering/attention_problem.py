@@ -9,6 +9,7 @@ from mla_fx.formats import Format
 from mla_fx.lowering.layouts import layouts_of
 from mla_fx.lowering.registry import bucket
 from mla_fx.ops.attention_call import AttentionCall, cache_formats, output_dtype
+from mla_fx.torch_internals.names import shares_storage
 
 
 class AttentionProblem(NamedTuple):
@@ -43,7 +44,7 @@ def _begins_at(tensor: Tensor, offset: int, other: Tensor) -> bool:
     return (
         other.storage_offset() - tensor.storage_offset() == offset
         and tensor.dtype is other.dtype
-        and tensor.untyped_storage() is other.untyped_storage()
+        and shares_storage(tensor, other)
     )
 
 

@@ -13,7 +13,7 @@ from mla_fx.lowering.torch.experts import packed_backward
 from mla_fx.ops import attention, experts, indexer, linear, quantize
 from mla_fx.ops.attention_call import AttentionCall
 from mla_fx.ops.experts_call import ExpertLinearCall
-from mla_fx.ops.library import implement, tensor_fields
+from mla_fx.ops.library import implement, implement_by_site, tensor_fields
 from mla_fx.ops.linear_call import LinearCall
 from mla_fx.ops.policy import policy_of
 
@@ -31,20 +31,28 @@ def dispatch(
 
     defaults = tuple(map(typed_call._field_defaults.get, typed_call._fields))
 
-    def run(*args: Any) -> Any:
-        call = tuple.__new__(typed_call, args + defaults[len(args) :])
-        layouts = [
-            (n, t.dtype, t.shape, t.stride(), t.get_device(), t.data_ptr() & 15)
-            for n in places
-            if (t := call[n]) is not None
-        ]
-        known = planned((operation, numbers(call), aliasing and aliasing(call), *layouts))
-        if not known:
-            known.append(make_plan(operation, describe(call), policy_of(call)))
-        executor, plan = known[0]
-        return executor.run(plan, call)
+    def run_at(site: str | None) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            call = tuple.__new__(typed_call, args + defaults[len(args) :])
+            if site is None:
+                layouts = [
+                    (n, t.dtype, t.shape, t.stride(), t.get_device(), t.data_ptr() & 15)
+                    for n in places
+                    if (t := call[n]) is not None
+                ]
+                known = planned((operation, numbers(call), aliasing and aliasing(call), *layouts))
+            else:
+                alignments = [t.data_ptr() & 15 for n in places if (t := call[n]) is not None]
+                device = call[places[0]].get_device()
+                known = planned((site, device, aliasing and aliasing(call), *alignments))
+            if not known:
+                known.append(make_plan(operation, describe(call), policy_of(call)))
+            executor, plan = known[0]
+            return executor.run(plan, call)
 
-    implement(op, run)
+        return run
+
+    implement_by_site(op, run_at)
 
 
 dispatch(attention.attention, AttentionCall, attention_problem.describe, attention_problem.aliasing)

@@ -7,13 +7,13 @@ from mla_fx.formats import as_bytes
 from mla_fx.ops.attention_call import AttentionCall, format_of, lse_shape, output_dtype
 from mla_fx.ops.attention_checks import (
     cache_scales,
-    check_indices,
-    check_operands,
-    check_picks,
+    check_tensors,
+    check_tensors_once,
     checked_indptr,
 )
 from mla_fx.ops.library import define
 from mla_fx.ops.policy import check_policy
+from mla_fx.torch_internals.direct import is_plain_call
 
 Scale = Tensor | float | None
 
@@ -64,10 +64,12 @@ def mla_attention(
     return_lse: also return the base-2 log-sum-exp, float32 [tokens, heads].
     check_values: check the index tensors' values on a GPU too, which waits for it.
     """
-    check_operands(q_latent, q_rope, latent_cache, rope_cache)
-    check_indices(qo_indptr, kv_indptr, kv_indices, kv_lens, q_latent.device)
-    check_picks(indices, q_latent)
+    operands = q_latent, q_rope, latent_cache, rope_cache
+    tensors = (*operands, qo_indptr, kv_indptr, kv_indices, kv_lens, indices)
+    is_plain = is_plain_call(tensors)
+    (check_tensors_once if is_plain else check_tensors)(tensors)
     latent_scale, rope_scale = cache_scales(kv_scale, latent_cache, rope_cache)
+    is_plain = is_plain and (kv_scale is None or is_plain_call((latent_scale, rope_scale)))
     if not isinstance(scale, (int, float)):
         raise TypeError(f"mla_attention: scale is a {type(scale).__name__}, not a number")
     check_policy("mla_attention", executor, precision)
@@ -97,5 +99,5 @@ def mla_attention(
         latent_format=format_of(latent_cache, latent_scale).name,
         rope_format=format_of(rope_cache, rope_scale).name,
     )
-    out, lse = attention(*call)  # the dispatcher is slow to bind keywords
+    out, lse = (attention.directly if is_plain else attention)(*call)  # keywords are slow to bind
     return (out, lse) if return_lse else out

@@ -10,6 +10,7 @@ from mla_fx.ops.library import define, implement
 
 MXFP4_TYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 INDEX_TYPES = (torch.int32, torch.int64)
+_last_passed: list[Any] = []
 
 
 def bad_value(message: str) -> ValueError:
@@ -38,7 +39,25 @@ def check_tensor(
         raise bad_value(f"{name} needs a gradient, and this op has none; use torch.no_grad()")
 
 
-def check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tensor) -> None:
+def check_tensors(tensors: tuple) -> None:
+    """`mla_attention`'s, in its order, but for the scales."""
+    q_latent, *_, picks = tensors
+    _check_operands(*tensors[:4])
+    _check_indices(q_latent.device, *tensors[4:8])
+    if picks is not None:
+        check_tensor("indices", picks, (q_latent.shape[0], "picks"), INDEX_TYPES, q_latent.device)
+
+
+def check_tensors_once(tensors: tuple) -> None:
+    """For plain tensors that need no gradient. An engine passes like ones at every layer."""
+    global _last_passed
+    kinds = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+    if kinds != _last_passed:
+        check_tensors(tensors)
+        _last_passed = kinds
+
+
+def _check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tensor) -> None:
     device: Any = getattr(q_latent, "device", None)
     check_tensor("q_latent", q_latent, ("tokens", "heads", "C"), FLOAT_TYPES + FP8_TYPES, device)
     tokens, heads, width = q_latent.shape
@@ -63,12 +82,12 @@ def check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tenso
         raise bad_value("latent_cache has a page size of 0")
 
 
-def check_indices(
+def _check_indices(
+    device: torch.device,
     qo_indptr: Tensor,
     kv_indptr: Tensor,
     kv_indices: Tensor | None,
     kv_lens: Tensor | None,
-    device: torch.device,
 ) -> None:
     check_tensor("qo_indptr", qo_indptr, ("requests + 1",), INDEX_TYPES, device)
     if qo_indptr.shape[0] == 0:
@@ -78,11 +97,6 @@ def check_indices(
         check_tensor("kv_indices", kv_indices, ("entries",), INDEX_TYPES, device)
     if kv_lens is not None:
         check_tensor("kv_lens", kv_lens, (qo_indptr.shape[0] - 1,), INDEX_TYPES, device)
-
-
-def check_picks(indices: Tensor | None, q_latent: Tensor) -> None:
-    if indices is not None:
-        check_tensor("indices", indices, (q_latent.shape[0], "picks"), INDEX_TYPES, q_latent.device)
 
 
 def cache_scales(kv_scale: object, latent: Tensor, rope: Tensor) -> tuple:

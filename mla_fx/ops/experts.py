@@ -8,6 +8,7 @@ from torch import Tensor
 from mla_fx.ops.experts_call import TENSORS, ExpertLinearCall, check, out_shape, swiglu_of
 from mla_fx.ops.library import define, no_gradient
 from mla_fx.ops.policy import check_policy
+from mla_fx.torch_internals import direct
 
 
 class PackedBackwardCall(NamedTuple):
@@ -112,4 +113,4 @@ def expert_linear(
             raise TypeError(f"expert_linear: {name} is a {type(given).__name__}, not a tensor")
     check_policy("expert_linear", executor, "full")
     gate = swiglu, swiglu_alpha, swiglu_limit, swiglu_offset
-    return routed_product(*tensors, *gate, None, executor)
+    return direct.call(routed_product, tensors, *gate, None, executor)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mla_fx.torch_internals import autograd, skip_the_dispatcher
+from mla_fx.torch_internals import autograd, direct
 
 # Library.define costs 4 us a call; torch.library.custom_op costs three to eight times that.
 _library = torch.library.Library("mla_fx", "DEF")
@@ -65,9 +65,15 @@ def define(
 
 def implement(op: Any, run: Callable[..., Any]) -> None:
     """For every device. `run` takes the call's fields, less any defaults at their end."""
+    implement_by_site(op, lambda site: run)
+
+
+def implement_by_site(op: Any, run_at: Callable[[str | None], Callable[..., Any]]) -> None:
+    """Calls with one `site` have the same layouts and numbers. None promises nothing."""
+    run = run_at(None)
     _library.impl(op, run, "CompositeExplicitAutograd")
     _library.impl(op, autograd.kernel(op, run, _backwards[op]), "Autograd", with_keyset=True)
-    skip_the_dispatcher(op, run)
+    direct.skip_the_dispatcher(op, run_at)
 
 
 class _Refusal(NamedTuple):

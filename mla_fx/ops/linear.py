@@ -8,6 +8,7 @@ from mla_fx.formats import dequantize_mxfp4
 from mla_fx.ops.library import define, no_gradient
 from mla_fx.ops.linear_call import LinearCall, check
 from mla_fx.ops.policy import check_policy
+from mla_fx.torch_internals import direct
 
 
 def _fake(call: LinearCall) -> Tensor:
@@ -51,4 +52,6 @@ def mxfp4_linear(
         if not (isinstance(given, Tensor) or (name == "bias" and given is None)):
             raise TypeError(f"mxfp4_linear: {name} is a {type(given).__name__}, not a tensor")
     check_policy("mxfp4_linear", executor, precision)
-    return linear(x, codes, scales, bias, None, None, False, executor, precision, False)
+    return direct.call(
+        linear, (x, codes, scales, bias), None, None, False, executor, precision, False
+    )

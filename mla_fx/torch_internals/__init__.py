@@ -12,10 +12,6 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
-from torch._inductor.codegen.custom_extern_kernel_codegen import (
-    CUSTOM_EXTERN_KERNEL_CODEGEN,
-    CustomCodegen,
-)
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
@@ -152,23 +148,6 @@ def count_of_writes(tensor: torch.Tensor) -> int:
 def as_the_graph_named_it(out_dtype: torch.dtype | None) -> torch.dtype | None:
     """AOTInductor 2.11 hands a Python op the next type. Our graphs name only float32."""
     return torch.float32 if out_dtype is torch.float64 else out_dtype
-
-
-def skip_the_dispatcher(op: Any, run: Callable[..., Any]) -> None:
-    """Have Inductor's Python code call `run` itself, except where a profiler records the op."""
-
-    def directly(*args: Any) -> Any:
-        return op(*args) if torch.autograd.profiler._is_profiler_enabled else run(*args)
-
-    def write_call(node: Any, writeline: Callable[[str], None]) -> None:
-        from torch._inductor.virtualized import V
-
-        # Under either name the wrapper writes its usual call, and does not come back here.
-        node.python_kernel_name += ".__call__" if node.kwargs else ".directly"
-        V.graph.wrapper_code.generate_fallback_kernel(node)
-
-    op.directly = directly
-    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write_call)
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Allocator:
