@@ -5,7 +5,7 @@
 import torch
 from torch import _assert_async as assert_async
 from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
-from torch._C import _is_alias_of as shares_storage
+from torch._C import _is_alias_of as shares_storage  # type: ignore[attr-defined]
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
