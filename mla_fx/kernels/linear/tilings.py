@@ -11,14 +11,13 @@ _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 
 
 class Tiling(NamedTuple):
-    kernel: str  # "mma" or "wgmma" for the pipelined kernel, "specialized" or "portable"
+    kernel: str  # "mma" or "wgmma" for the pipelined kernel, or "portable"
     rows: int
     columns: int
     blocks: int  # of 32 values, in one step along K
     warps: int
     stages: int = 0
     splits: int = 1  # of K, among CTAs
-    resident: int = 1  # CTAs of the specialized kernel that share an SM's registers
 
     def ctas(self, batch: int, rows: int, columns: int) -> int:
         """For each split."""

@@ -55,8 +55,6 @@ class Plan(GemmPlan):
         launches = [linear_kernels.product_launch(p, tiling, arch)]
         if tiling.splits > 1:
             launches.append(linear_kernels.sum_launch(p, tiling.splits, arch))
-        if tiling.kernel == "specialized":
-            launches.append(linear_kernels.reorder_launch(p, tiling, arch))
         sizes = p.batch, p.rows, p.columns, p.depth, tiling.steps(p.depth // BLOCK)
         return Schedule(tiling, tuple(launches), sizes)
 
@@ -92,14 +90,11 @@ class Plan(GemmPlan):
             weight = start(0, x.new_empty(*codes.shape[:-1], p.depth))
             rows = x.reshape(p.batch, p.rows, p.depth)
             return torch_executor.vendor_product(rows, weight, bias).view(self.out_shape)
-        out, more = self.new_out(), []
-        if schedule.tiling.kernel == "specialized":
-            reordered = start(-1, x.new_empty(schedule.launches[-1].grid[0], 16, 128))
-            more = self.pointers(reordered)
+        out = self.new_out()
         if schedule.tiling.splits == 1:
-            return start(0, out, *more)
+            return start(0, out)
         size = schedule.tiling.splits * p.batch * p.rows * p.columns
-        partials = start(0, torch.empty(size, dtype=torch.float32, device=p.device), *more)
+        partials = start(0, torch.empty(size, dtype=torch.float32, device=p.device))
         return start(1, out, *self.pointers(partials))
 
     def trial_call(self, tiling: Tiling) -> tuple[GemmPlan, LinearCall]:
