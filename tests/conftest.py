@@ -48,6 +48,7 @@ def on_device(device, monkeypatch, pytestconfig):
         return
     # Under a default device, torch 2.11 breaks the graph at this method's Python wrapper.
     monkeypatch.delattr(torch.Tensor, "unflatten")
+    torch._dynamo.trace_rules.get_tensor_method.cache_clear()  # an earlier test may have filled it
     with torch.device(device):
         yield
 
