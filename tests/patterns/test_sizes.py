@@ -7,7 +7,13 @@ import torch
 from torch.export import Dim
 
 import mla_fx
-from tests.graphs import Function, compile_and_run, error_against_eager, inductor
+from tests.graphs import (
+    SOFTMAX_NEEDS_KEYS,
+    Function,
+    compile_and_run,
+    error_against_eager,
+    inductor,
+)
 from tests.linear_cases import operands
 from tests.linear_graphs import dequantize
 from tests.patterns.latent import SCALE, B, C, D, H, L, attend, positions, rewritten
@@ -34,7 +40,11 @@ def test_a_request_that_data_leaves_empty_is_zero(name, masked):
         return [attend(q[i], kv, kv[:, 0] > -1 if masked else None) for i, kv in parts]
 
     args = torch.randn(B, H, D), torch.randn(L, D).clamp(-3, 3), torch.tensor([0, 9, 9, L])
-    assert (rewritten(f, *args, count=B, fullgraph=True).output[1] == 0).all()
+    if SOFTMAX_NEEDS_KEYS and name != "a boolean index":
+        with pytest.raises(RuntimeError, match=r"u\d+ >= 1"):
+            torch.compile(f, backend="mla_fx", fullgraph=True)(*args)
+    else:
+        assert (rewritten(f, *args, count=B, fullgraph=True).output[1] == 0).all()
 
 
 def test_an_empty_product_that_its_sum_divides_is_nan():
