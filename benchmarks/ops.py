@@ -40,6 +40,8 @@ WORK = {
     "linear 16 x 2112 x 7168": (linear.by_table, linear.inputs, (16, 2112, 7168)),
     "linear 64 x 7168 x 2048": (linear.by_table, linear.inputs, (64, 7168, 2048)),
     "linear 1 x 7168 x 16384": (linear.by_table, linear.inputs, (1, 7168, 16384)),
+    "linear 48 x 4096 x 14336": (linear.by_table, linear.inputs, (48, 4096, 14336)),
+    "linear 256 x 10240 x 8192": (linear.by_table, linear.inputs, (256, 10240, 8192)),
 }
 
 

@@ -1,6 +1,7 @@
 """The Triton linear against float64: in the interpreter on a CPU, and for real on a GPU."""
 
 import concurrent.futures
+from unittest import mock
 
 import pytest
 import torch
@@ -40,11 +41,28 @@ def poison_the_allocator(device):
     [torch.full((size,), torch.nan, device=device) for size in (2**8, 2**12, 2**17, 2**22) * 4]
 
 
+@pytest.fixture(params=["by rule", pytest.param("specialized", marks=pytest.mark.gpu)])
+def either_kernel(request, fresh_plans):
+    """The rule gives the warp-specialized kernel only weights that are slow to check."""
+    with preferring(request.param):
+        yield
+
+
+def preferring(kernel):
+    """Plans take that kernel wherever it is a candidate."""
+    by_rule = triton_launch.Plan.tilings
+
+    def tilings(plan, gluon):
+        return sorted(by_rule(plan, gluon), key=lambda t: t is None or t.kernel != kernel)
+
+    return mock.patch.object(triton_launch.Plan, "tilings", tilings)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize(
     "shape", [(1, 1, 32), (3, 33, 416), (17, 130, 1632), (70, 72, 192), (300, 40, 352)], ids=str
 )
-def test_sizes_off_the_tile(shape, dtype, device):
+def test_sizes_off_the_tile(shape, dtype, device, either_kernel):
     poison_the_allocator(device)
     bias = torch.randn(shape[1], device=device).to(dtype)
     x, codes, scales = operands(*shape, dtype, device)
@@ -76,7 +94,7 @@ def test_every_tiling(rows, gluon, device):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("rows", [32, 64, 320])
-def test_every_code_with_every_scale_is_exact(dtype, rows, device):
+def test_every_code_with_every_scale_is_exact(dtype, rows, device, either_kernel):
     """One-hot rows read the weights back, so nothing may be rounded."""
     if device == "cpu" and rows == 64:
         pytest.skip("only a GPU has another kernel for 64 rows")
@@ -120,7 +138,7 @@ def test_scales_far_from_one(exponent, device):
 
 
 @pytest.mark.parametrize("rows", [5, 70])
-def test_nan_stays_in_its_row_and_column(rows, device):
+def test_nan_stays_in_its_row_and_column(rows, device, either_kernel):
     x, codes, scales = operands(rows, 40, 2880, device=device)
     padded = torch.full((40, 128), 255, dtype=torch.uint8, device=device)
     padded[:, :90] = scales
@@ -154,6 +172,13 @@ def test_strides_and_alignment(layout, which, device):
     assert_right(*args, torch.randn(74, device=device)[1::2])
 
 
+@pytest.mark.parametrize("which", range(3), ids=["x", "codes", "scales"])
+def test_many_rows_within_longer_ones(which, device, either_kernel):
+    args = list(operands(70, 37, 224, device=device))
+    for layout in "off every boundary", "aligned slice":
+        assert_right(*args[:which], LAYOUTS[layout](args[which]), *args[which + 1 :])
+
+
 def test_leading_dimensions(device):
     x, weight = torch.randn(3, 4, 2, 64, device=device).to(BF16), packed(24, 64, device=device)
     for view in x, x[:, :, 1], x[:, 1:], x.transpose(0, 1), x[1, 1, 1]:
@@ -161,7 +186,7 @@ def test_leading_dimensions(device):
 
 
 @pytest.mark.parametrize("rows, depth", [(3, 2080), (70, 96), (260, 96)])
-def test_batched_weights(rows, depth, device):
+def test_batched_weights(rows, depth, device, either_kernel):
     x = torch.randn(rows, 3, depth, device=device).to(BF16).transpose(0, 1)
     codes, scales = packed(3, 44, depth, device=device)
     bias = torch.randn(3, 40, device=device).to(BF16)
@@ -170,7 +195,7 @@ def test_batched_weights(rows, depth, device):
 
 
 @pytest.mark.parametrize("rows", [5, 300])
-def test_float32_output_keeps_the_sums(rows, device):
+def test_float32_output_keeps_the_sums(rows, device, either_kernel):
     args = operands(rows, 40, 416, device=device)
     got = linear(*args, out_dtype=FP32)
     assert got.dtype == FP32
@@ -194,7 +219,7 @@ def usual_table(shape, device):
 
 @pytest.mark.parametrize("shape", [(16,), (8,), (256, 2)], ids=str)
 @pytest.mark.parametrize("rows, depth", [(5, 2080), (70, 96), (260, 96)])
-def test_a_code_table_is_read_at_each_call(shape, rows, depth, device):
+def test_a_code_table_is_read_at_each_call(shape, rows, depth, device, either_kernel):
     args, table = operands(rows, 40, depth, device=device), usual_table(shape, device)
     assert torch.equal(linear(*args, None, table), linear(*args))
     table.view(-1)[-1] = 100
@@ -239,7 +264,7 @@ def test_error_is_no_more_than_eagers(shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [2, 64])
-def test_a_replayed_chain_sees_new_inputs_and_weights(rows):
+def test_a_replayed_chain_sees_new_inputs_and_weights(rows, either_kernel):
     """Each kernel starts while the one before it ends, and must wait for its result."""
     x, codes, scales = operands(rows, 512, 512, device="cuda")
     scales -= 4
@@ -292,7 +317,7 @@ def test_no_dequantized_copy_is_allocated(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [3, 300])
-def test_offsets_beyond_int32(rows):
+def test_offsets_beyond_int32(rows, either_kernel):
     """Rows 2 ** 27 bytes apart, so that little memory is touched."""
     x, codes, scales = operands(rows, 40, 64, device="cuda")
     pool = torch.empty(40, 2**27, dtype=torch.uint8, device="cuda")

@@ -72,7 +72,7 @@ def test_every_shape_has_a_tiling_whose_splits_all_have_work(arch):
             for tiling in found:
                 each = tiling.steps(blocks) * tiling.blocks
                 assert each * (tiling.splits - 1) < blocks <= each * tiling.splits
-                assert tiling.kernel != "wgmma" or arch == "sm90"
+                assert tiling.kernel not in ("wgmma", "specialized") or arch == "sm90"
                 assert tiling.kernel == "portable" or arch.startswith("sm")
 
 
@@ -92,8 +92,11 @@ def compile_for(gpu):
         # The portable kernel has few tiles, and the compiler decides how much memory they take.
         found = kernels.candidate_tilings(problem, gpu, gluon=True)
         portable = {t._replace(splits=1) for t in found if t.kernel == "portable"}
-        for tiling in portable or found[:1]:
+        specialized = {t._replace(splits=1) for t in found if t.kernel == "specialized"}
+        for tiling in portable or [found[0], *specialized]:
             yield kernels.product_launch(problem, tiling, gpu.arch)
+        for tiling in specialized:
+            yield kernels.reorder_launch(problem, tiling, gpu.arch)
     yield kernels.sum_launch(problem, 4, gpu.arch)
     yield kernels.dequantize_launch(problem, gpu.arch)
     yield quantize_launch(empty(64, 64, dtype=torch.bfloat16), "even", gpu.arch)

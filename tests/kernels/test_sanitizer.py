@@ -13,12 +13,13 @@ from mla_fx.ops import expert_linear, mxfp4_linear, quantize_mxfp4
 from tests import expert_cases
 from tests.attention_cases import assert_right, run, to_device
 from tests.kernels.test_attention_faults import CALLS
+from tests.kernels.test_linear_kernels import preferring
 from tests.linear_cases import BF16, FP32, TOLERANCE, operands, reference
 from tests.numerics import relative_error
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("work", [*CALLS, "linears", "experts"])
+@pytest.mark.parametrize("work", [*CALLS, "linears", "specialized", "experts"])
 def test_compute_sanitizer_finds_no_bad_access(work, monkeypatch):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
@@ -68,6 +69,10 @@ def experts():
 
 if __name__ == "__main__":  # under compute-sanitizer
     torch.manual_seed(0)
-    others = {"linears": linears, "experts": experts}
+    others = {
+        "linears": linears,
+        "specialized": preferring("specialized")(linears),
+        "experts": experts,
+    }
     others.get(sys.argv[1], lambda: attention(sys.argv[1]))()
     torch.cuda.synchronize()

@@ -25,7 +25,7 @@ from mla_fx.lowering.triton import (
 from tests import expert_cases
 from tests.attention_cases import BF16, FP8, MXFP4, check, make_call
 from tests.kernels import test_expert_kernels
-from tests.kernels.test_linear_kernels import assert_right
+from tests.kernels.test_linear_kernels import assert_right, preferring
 from tests.linear_cases import operands
 
 KERNEL = trials.Subject("the kernel", "its twin", "attention")
@@ -133,9 +133,10 @@ def test_todays_attention_kernels_pass(tokens, cache, hopper):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [5, 256])
-def test_todays_linear_kernels_pass(rows, hopper):
-    assert_right(*operands(rows, 3072, 512, device="cuda"))
+@pytest.mark.parametrize("rows, kernel", [(5, "mma"), (256, "wgmma"), (128, "specialized")])
+def test_todays_linear_kernels_pass(rows, kernel, hopper):
+    with preferring(kernel):
+        assert_right(*operands(rows, 3072, 512, device="cuda"))
     assert [*trials._failures.values()] == [""] * 3
 
 

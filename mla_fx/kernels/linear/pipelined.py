@@ -54,7 +54,7 @@ def pipelined_kernel(
     if a.has.routing:
         if SM90:
             pdl_wait()
-        tile = locate_routed_tile(a, _in_every_warp(ROWS), COLUMNS)
+        tile = locate_routed_tile(a, in_every_warp(ROWS), COLUMNS)
     else:
         tile = locate_tile(a, ROWS, COLUMNS)
     stages = (
@@ -71,13 +71,13 @@ def pipelined_kernel(
         ),
     )
     sources = _sources(a, tile, ROWS, COLUMNS, BLOCKS)
-    column, block = _indices(COLUMNS, BLOCKS, layouts.weights(COLUMNS, BLOCKS, 1, WARPS, WGMMA))
+    column, block = indices(COLUMNS, BLOCKS, layouts.weights(COLUMNS, BLOCKS, 1, WARPS, WGMMA))
     scale_byte = (packed_rows_of(a, tile, column)[1] + block).to(gl.int64).to(gl.int32) & 3
     together: gl.constexpr = layouts.slices_together(BLOCKS // 4, COLUMNS, ROWS, WARPS, a.has.gate)
     writing: gl.constexpr = (
         layouts.results(COLUMNS, WARPS) if WGMMA else gl.SliceLayout(0, together)
     )
-    column, row = _indices(COLUMNS, ROWS, writing)
+    column, row = indices(COLUMNS, ROWS, writing)
 
     if a.has.routing:
         if not tile.is_needed:  # only now, so that the tile's expert and rows were loaded together
@@ -87,16 +87,16 @@ def pipelined_kernel(
     # Small loads go first. Behind the copies, they would wait until every stage had arrived.
     bias = load_bias(a, tile, column)
     if ENTRIES > 0:
-        table = gl.load(a.table + _in_every_warp(ENTRIES))
+        table = gl.load(a.table + in_every_warp(ENTRIES))
     for step in gl.static_range(STAGES - 1):
         _fetch(tile, stages, sources, step)
     if ENTRIES > 0:
-        is_e2m1 = table_is_e2m1(table, _in_every_warp(ENTRIES), ENTRIES)
+        is_e2m1 = table_is_e2m1(table, in_every_warp(ENTRIES), ENTRIES)
     total = _product(tile, stages, sources, scale_byte, WGMMA, SM90)
     if SM90:
         pdl_launch_dependents()
     gated: gl.constexpr = layouts.gated(writing) if a.has.gate else writing
-    out_column, out_row = _indices(COLUMNS // 2 if a.has.gate else COLUMNS, ROWS, gated)
+    out_column, out_row = indices(COLUMNS // 2 if a.has.gate else COLUMNS, ROWS, gated)
     out_row = rows_of(a, tile, out_row)
     async_copy.wait_group(0)
 
@@ -106,7 +106,7 @@ def pipelined_kernel(
         total = gl.sum(gl.convert_layout(total, together), 0)
     if ENTRIES > 0:  # noqa: SIM102  # decided at compile time, and the next test at run time
         if not is_e2m1:
-            total = _product_by_table(a, tile, rows_of(a, tile, row), column, BLOCKS, ENTRIES)
+            total = product_by_table(a, tile, rows_of(a, tile, row), column, BLOCKS, ENTRIES)
     total += bias
     if a.has.gate:
         total = gl.convert_layout(apply_gate(a, total), gated, assert_trivial=True)
@@ -114,12 +114,12 @@ def pipelined_kernel(
 
 
 @gluon.jit
-def _in_every_warp(SIZE: gl.constexpr) -> gl.tensor:
+def in_every_warp(SIZE: gl.constexpr) -> gl.tensor:
     return gl.arange(0, SIZE, gl.BlockedLayout([max(SIZE // 32, 1)], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
-def _indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+def indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
     down = gl.arange(0, HEIGHT, gl.SliceLayout(1, layout))
     across = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
     return down[:, None], across[None, :]
@@ -133,16 +133,16 @@ def _sources(
     WARPS: gl.constexpr = gl.num_warps()
     first_block = gl.program_id(1) * a.steps * BLOCKS
 
-    column, word = _indices(COLUMNS, BLOCKS * 4, layouts.copying(BLOCKS * 4, 4, WARPS))
+    column, word = indices(COLUMNS, BLOCKS * 4, layouts.copying(BLOCKS * 4, 4, WARPS))
     codes = packed_rows_of(a, tile, column)[0] + first_block * 16
     codes = codes.to(gl.pointer_type(gl.int32)) + word
 
     # An asynchronous copy moves four aligned bytes at least, so each scale comes with its word.
-    column, block = _indices(COLUMNS, BLOCKS, layouts.copying(BLOCKS, 1, WARPS))
+    column, block = indices(COLUMNS, BLOCKS, layouts.copying(BLOCKS, 1, WARPS))
     scales = packed_rows_of(a, tile, column)[1] + first_block + block
     scales = (scales.to(gl.int64) & -4).to(gl.pointer_type(gl.int32))
 
-    row, k = _indices(ROWS, BLOCKS * 32, layouts.copying(BLOCKS * 32, 8, WARPS))
+    row, k = indices(ROWS, BLOCKS * 32, layouts.copying(BLOCKS * 32, 8, WARPS))
     row = rows_of(a, tile, row)
     x = activations_of(a, tile, row) + first_block * 32 + k
     return codes, scales, x, word, block, k, row < a.rows, a.depth // 32 - first_block
@@ -248,7 +248,7 @@ def _weights(
 
 
 @gluon.jit
-def _product_by_table(
+def product_by_table(
     a: Arguments,
     tile: Tile,
     row: gl.tensor,

@@ -11,7 +11,7 @@ _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 
 
 class Tiling(NamedTuple):
-    kernel: str  # "mma" or "wgmma" for the pipelined kernel, or "portable"
+    kernel: str  # "mma" or "wgmma" for the pipelined kernel, "specialized" or "portable"
     rows: int
     columns: int
     blocks: int  # of 32 values, in one step along K
@@ -54,22 +54,30 @@ class Work(NamedTuple):
     second_kernels: float  # that add the splits
     split_sums: float  # millions, of all SMs
     launches: float = 1
+    specialized_weights: float = 0
+    specialized_products: float = 0
+    specialized_results: float = 0
+    reorders: float = 0  # kernels that put the activations in the specialized kernel's order
 
 
-# From `python -m benchmarks.fit_tilings` on an H100.
+# From `python -m benchmarks.fit_tilings` on an H200.
 MICROSECONDS = Work(
-    mma_weights=19.9,
-    wgmma_weights=23.9,
-    exposed_weights=2.16,
-    activations=0.681,
-    mma_products=0.501,
-    wgmma_products=0.316,
-    results=0.0753,
-    steps=0.165,
-    waves=1.54,
-    second_kernels=1.4,
-    split_sums=1.31,
-    launches=0.188,
+    mma_weights=18.4,
+    wgmma_weights=22.4,
+    exposed_weights=2.8,
+    activations=3.51,
+    mma_products=0.519,
+    wgmma_products=0.329,
+    results=0.05,
+    steps=0.139,
+    waves=1.49,
+    second_kernels=1.13,
+    split_sums=1.51,
+    launches=0.256,
+    specialized_weights=24.3,
+    specialized_products=0.23,
+    specialized_results=0.0671,
+    reorders=1.72,
 )
 
 # columns, blocks, warps
@@ -77,6 +85,7 @@ _MMA = ((16, 16, 4), (16, 32, 8), (32, 16, 4), (32, 16, 8), (32, 32, 8), (64, 16
 _MMA_64_ROWS = ((32, 16, 8), (64, 8, 4), (128, 8, 8), (64, 4, 4))
 # rows, columns, blocks, warps
 _WGMMA = ((64, 64, 4, 4), (64, 64, 8, 4), (128, 64, 4, 4), (128, 128, 4, 8), (256, 128, 4, 8))
+_SPECIALIZED = ((64, 128, 8, 8), (128, 128, 4, 8), (128, 192, 4, 12), (256, 128, 4, 8))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -138,11 +147,18 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
         yield from (Tiling("mma", 64, *tile) for tile in _MMA_64_ROWS)
         if arch == "sm90":
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
+            tallest = min(_height(rows), 256)
+            yield from (
+                Tiling("specialized", *t) for t in _SPECIALIZED if tallest // 2 <= t[0] <= tallest
+            )
 
 
 def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> int:
     """How many steps are in flight, or 0 if too few fit."""
     step_bytes = tiling.step_bytes
+    if tiling.kernel == "specialized":
+        # Each warp group transposes its results through 2 KB, and has barriers.
+        return min((shared_memory - tiling.columns * 34) // step_bytes, _MOST_STAGES)
     fewest = 3 if tiling.kernel == "wgmma" else 2
     stages = min((shared_memory - _RESERVED_BYTES) // 2 // step_bytes, 4)
     if ctas_each == 1 or stages < fewest:
@@ -157,16 +173,27 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
     steps = ctas * t.steps(shape.blocks)
     depth = steps * t.blocks * 32 / 1e6
     weights = depth * t.columns
-    return Work(
+    results = ctas * t.rows * t.columns / 1e3
+    work = Work(
         mma_weights=weights * (not wgmma),
         wgmma_weights=weights * wgmma,
         exposed_weights=weights * (resident * t.warps <= 4),
         activations=depth * t.rows,
         mma_products=weights * t.rows * (not wgmma),
         wgmma_products=weights * t.rows * wgmma,
-        results=ctas * t.rows * t.columns * (1 if wgmma else t.blocks // 4) / 1e3,
+        results=results * (1 if wgmma else t.blocks // 4),
         steps=steps / resident,
         waves=-(-ctas // resident),
         second_kernels=is_split,
         split_sums=is_split * t.splits * shape.batch * shape.rows * shape.columns / 1e6,
+    )
+    if t.kernel != "specialized":
+        return work
+    return Work(
+        *[0] * Work._fields.index("waves"),
+        *work[Work._fields.index("waves") : Work._fields.index("launches") + 1],
+        specialized_weights=weights,
+        specialized_products=weights * t.rows,
+        specialized_results=results,
+        reorders=1,
     )

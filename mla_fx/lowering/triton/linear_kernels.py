@@ -37,7 +37,30 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     p, t = problem, tiling
     declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
     grid = t.ctas(p.batch, p.rows, p.columns), t.splits
-    return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
+    if t.kernel != "specialized":
+        return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
+
+    from mla_fx.kernels.linear.specialized import specialized_kernel
+
+    # Every thread starts with `each` registers, and those that copy hand on what they can spare.
+    groups = t.columns // 64
+    each = min(512 // (groups + 1), 200) // 8 * 8
+    spared = each - min(each, 56 if t.blocks == 4 else 72)
+    registers = min(each + spared // groups // 8 * 8, 232)
+    constants = t.rows, groups, t.blocks, t.stages, _entries(p), registers
+    options = {"maxnreg": each, "num_warps": 4, **_pdl_option(arch)}
+    arguments = declared, declared.x
+    return _launch(specialized_kernel, arguments, constants, grid, p.device, arch, options)
+
+
+def reorder_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
+    """It precedes the specialized kernel. Each CTA writes [16, 128] values."""
+    from mla_fx.kernels.linear.specialized import reorder_kernel
+
+    p, t = problem, tiling
+    declared, slices = _declare(p, p.x.dtype, bias=False), t.splits * t.blocks // 4
+    grid = p.batch * -(-p.rows // t.rows) * t.rows // 16 * t.steps(p.depth // BLOCK) * slices, 1
+    return pdl_launch(reorder_kernel, (declared,), (t.rows, slices), grid, p.device, arch)
 
 
 def gemm_launch(

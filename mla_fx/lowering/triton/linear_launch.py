@@ -15,7 +15,7 @@ from mla_fx.lowering.registry import bucket
 from mla_fx.lowering.torch import linear as torch_executor
 from mla_fx.lowering.triton import linear_kernels
 from mla_fx.lowering.triton.gemm_plan import GemmPlan, Schedule
-from mla_fx.lowering.triton.linear import MOST_FUSED_ROWS
+from mla_fx.lowering.triton.linear import LEAST_UNCACHED_WEIGHTS, MOST_FUSED_ROWS
 from mla_fx.ops.linear_call import LinearCall
 from mla_fx.torch_internals import allocator
 
@@ -41,7 +41,12 @@ class Plan(GemmPlan):
     def tilings(self, gluon: bool) -> tuple[Tiling | None, ...]:
         p = self.problem
         fused = linear_kernels.candidate_tilings(p, self.gpu, gluon)
-        return (None, *fused) if p.rows > MOST_FUSED_ROWS and p.out_dtype == p.x.dtype else fused
+        if p.rows <= MOST_FUSED_ROWS or p.out_dtype != p.x.dtype:
+            return fused
+        is_large = p.batch * p.columns * p.depth >= LEAST_UNCACHED_WEIGHTS
+        if fused[0].kernel == "specialized" and is_large and p.rows <= 2 * MOST_FUSED_ROWS:
+            return fused[0], None, *fused[1:]
+        return None, *fused
 
     def search_key(self) -> Hashable:
         p = self.problem
@@ -55,6 +60,8 @@ class Plan(GemmPlan):
         launches = [linear_kernels.product_launch(p, tiling, arch)]
         if tiling.splits > 1:
             launches.append(linear_kernels.sum_launch(p, tiling.splits, arch))
+        if tiling.kernel == "specialized":
+            launches.append(linear_kernels.reorder_launch(p, tiling, arch))
         sizes = p.batch, p.rows, p.columns, p.depth, tiling.steps(p.depth // BLOCK)
         return Schedule(tiling, tuple(launches), sizes)
 
@@ -90,11 +97,14 @@ class Plan(GemmPlan):
             weight = start(0, x.new_empty(*codes.shape[:-1], p.depth))
             rows = x.reshape(p.batch, p.rows, p.depth)
             return torch_executor.vendor_product(rows, weight, bias).view(self.out_shape)
-        out = self.new_out()
+        out, more = self.new_out(), []
+        if schedule.tiling.kernel == "specialized":
+            reordered = start(-1, x.new_empty(schedule.launches[-1].grid[0], 16, 128))
+            more = self.pointers(reordered)
         if schedule.tiling.splits == 1:
-            return start(0, out)
+            return start(0, out, *more)
         size = schedule.tiling.splits * p.batch * p.rows * p.columns
-        partials = start(0, torch.empty(size, dtype=torch.float32, device=p.device))
+        partials = start(0, torch.empty(size, dtype=torch.float32, device=p.device), *more)
         return start(1, out, *self.pointers(partials))
 
     def trial_call(self, tiling: Tiling) -> tuple[GemmPlan, LinearCall]:

@@ -29,6 +29,7 @@ from mla_fx.kernels.attention.hopper.staging import (
 )
 from mla_fx.kernels.attention.schedule import WorkItem, has_bad_page
 from mla_fx.kernels.attention.tiles import first_key_of, scaled_queries, tiles_of
+from mla_fx.kernels.common.mbarriers import mbarriers
 from mla_fx.kernels.common.renames import barrier
 
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -84,14 +85,6 @@ def _buffers(count: gl.constexpr, rows: gl.constexpr, v: gl.constexpr) -> gl.tup
 
 
 @gluon.jit
-def _mbarriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(count):
-        mbarrier.init(barriers.index(i), arrivals)
-    return barriers
-
-
-@gluon.jit
 def attend(a: Arguments, item: WorkItem, scan: gl.tensor, v: gl.constexpr) -> gl.tensor:
     COPIES: gl.constexpr = v.latent.bits > 8
     REGISTERS: gl.constexpr = COPYING_REGISTERS if COPIES else DEQUANTIZING_REGISTERS
@@ -103,17 +96,17 @@ def attend(a: Arguments, item: WorkItem, scan: gl.tensor, v: gl.constexpr) -> gl
     for i in gl.static_range(v.chunks):
         # Each thread's asynchronous copies arrive by themselves, and plain stores all at once.
         full += (
-            _mbarriers(
+            mbarriers(
                 2, 32 * WARPS + (min(len(by_key), 1) if i == v.chunks - 1 else 0) if COPIES else 1
             ),
         )
-        empty += (_mbarriers(2, 1),)
+        empty += (mbarriers(2, 1),)
     shared = Shared(
         _buffers(1, v.rows, v),
         Stages(_buffers(2, v.keys, v), by_key, full, empty),
         allocate(v.dot_dtype, 1, v.rows, v.keys),
         gl.allocate_shared_memory(gl.float32, [4, v.rows], VECTOR),
-        _mbarriers(3, 1),
+        mbarriers(3, 1),
     )
     barrier()
     results = gl.warp_specialize(
