@@ -46,7 +46,8 @@ def through_aiter(amd, model, *args, tolerance=TOLERANCE, **keywords):
     """Returns the kernel that ran last."""
     args = [arg.to(amd.device) if isinstance(arg, torch.Tensor) else arg for arg in args]
     compiled = compile_and_run(model, *args, **keywords)
-    assert [rewrite.executor for rewrite in compiled.report.rewrites] == ["aiter"], compiled.report
+    rewrites = [r for r in compiled.report.rewrites if r.kind != "top_k"]  # AITER has none
+    assert [rewrite.executor for rewrite in rewrites] == ["aiter"], compiled.report
     kernel = kernel_of(amd.attentions[-1]) if amd.attentions else None
     if amd.is_real and kernel and kernel[1] == "fp8":
         tolerance = FP8_TOLERANCE

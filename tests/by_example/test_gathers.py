@@ -67,8 +67,9 @@ def test_the_loop_is_one_call_on_the_pool(keys_of):
 @sweep
 @pytest.mark.parametrize("keys_of", [by_slots, by_positions])
 def test_a_length_beyond_the_table_raises_as_in_eager(keys_of):
-    good = paged(6, 1, 12, 3)
-    with pytest.raises(IndexError):
+    # On a GPU, eager's assertion would end this process's CUDA context.
+    with torch.device("cpu"), pytest.raises(IndexError):
+        good = paged(6, 1, 12, 3)
         run(over_requests(keys_of), [good, (*good[:3], torch.tensor([6, 1, 13, 3]))])
 
 

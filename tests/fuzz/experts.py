@@ -118,7 +118,7 @@ class Routed(Case):
         return [UNPACK, "shares, ids = scores.topk(2)", *lines]
 
     def inputs(self, sizes):
-        codes, scales = packed(COUNT, 2 * WIDTH, WIDTH)
+        codes, scales = packed(COUNT, 2 * WIDTH, WIDTH, device=torch.get_default_device())
         return {
             "x": (torch.randn(sizes.batch, WIDTH) / 4).to(self.dtype),
             "scores": torch.rand(sizes.batch, COUNT) + 0.5,
