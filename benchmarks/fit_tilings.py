@@ -16,7 +16,7 @@ from benchmarks.timing import cold_copies, graphs_in_turn
 from mla_fx.kernels.linear.tilings import Tiling, Work, work_of
 from mla_fx.lowering.device import gpu
 from mla_fx.lowering.linear_problem import describe
-from mla_fx.lowering.triton.linear_kernels import shape_of
+from mla_fx.lowering.triton.linear_kernels import candidate_tilings, shape_of
 from mla_fx.lowering.triton.linear_launch import Plan
 from mla_fx.ops.linear_call import LinearCall
 
@@ -55,6 +55,10 @@ def plan_for(shape, device):
     return Plan(describe(LinearCall(*inputs(*shape, "meta")[:3])), device, search=False)
 
 
+def fused_tilings(plan):
+    return candidate_tilings(plan.problem, plan.gpu, gluon=True)
+
+
 def compile_one(shape, device, tiling):
     plan_for(shape, device).compile(tiling)
 
@@ -62,7 +66,7 @@ def compile_one(shape, device, tiling):
 def measure():
     """A record for each shape and tiling."""
     device = gpu(torch.device("cuda"))
-    jobs = [(s, device, t) for s in SHAPES for t in plan_for(s, device).tilings(gluon=True)]
+    jobs = [(s, device, t) for s in SHAPES for t in fused_tilings(plan_for(s, device))]
     notice(f"compiling {len(jobs)} tilings")
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(compile_one, *zip(*jobs, strict=True), chunksize=4))
@@ -71,7 +75,7 @@ def measure():
         plan = Plan(describe(calls[0][0]), device, search=False)
         launches = {
             tiling: functools.partial(plan.launch, plan.prepare(tiling))
-            for tiling in plan.tilings(gluon=True)
+            for tiling in fused_tilings(plan)
         }
         for tiling, microseconds in graphs_in_turn(launches, calls).items():
             yield {"shape": shape, "gpu": device, "tiling": tiling, "microseconds": microseconds}

@@ -76,6 +76,14 @@ def test_every_shape_has_a_tiling_whose_splits_all_have_work(arch):
                 assert tiling.kernel == "portable" or arch.startswith("sm")
 
 
+def test_activations_are_reordered_only_for_a_large_weight():
+    def kernel(*shape):
+        return tilings(Shape(*shape), *TARGETS["sm90"], 2, True)[0].kernel
+
+    assert kernel(1, 128, 8192, 256) == "specialized"
+    assert kernel(32, 256, 128, 224) == kernel(1, 64, 7168, 64) == "wgmma"
+
+
 def compile_for(gpu):
     from mla_fx.lowering.linear_problem import describe
     from mla_fx.lowering.triton import linear_kernels as kernels

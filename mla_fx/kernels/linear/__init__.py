@@ -1,7 +1,7 @@
 """One GEMM for linears and routed experts.
 
-`pipelined` is the kernel for MXFP4 weights and 16-bit activations on NVIDIA GPUs. `portable`
-computes the same on any GPU and in the interpreter, and also takes plain weights. Both find their
-operands through `tiles`, for which `routing` sorts rows by expert. `tilings` and `routed_tilings`
-choose between the two, and their settings.
+`pipelined` is the kernel for MXFP4 weights and 16-bit activations on NVIDIA GPUs, and `specialized`
+the one for large linears of many rows on sm90. `portable` computes the same on any GPU and in the
+interpreter, and also takes plain weights. All find their operands through `tiles`, for which
+`routing` sorts rows by expert. `tilings` and `routed_tilings` choose the kernel and its settings.
 """

@@ -85,10 +85,9 @@ def specialized_kernel(
             (_multiply, (a, tile, stages, 0, ENTRIES)),
             (_multiply, (a, tile, stages, 1, ENTRIES)),
             (_multiply, (a, tile, stages, 2, ENTRIES)),
-            (_multiply, (a, tile, stages, 3, ENTRIES)),
         ][: GROUPS + 1],
-        [4, 4, 4, 4][:GROUPS],
-        [REGISTERS, REGISTERS, REGISTERS, REGISTERS][:GROUPS],
+        [4, 4, 4][:GROUPS],
+        [REGISTERS, REGISTERS, REGISTERS][:GROUPS],
     )
 
 
@@ -107,7 +106,8 @@ def _copy(a: Arguments, reordered: gl.tensor, tile: Tile, stages: gl.tuple) -> N
     first_block = gl.program_id(1) * a.steps * BLOCKS
     code_column, word = indices(64, BLOCKS * 4, layouts.copying(BLOCKS * 4, 4, 4))
     scale_column, block = indices(64, BLOCKS, layouts.copying(BLOCKS, 1, 4))
-    codes, scales = (), ()
+    codes: gl.tuple = ()
+    scales: gl.tuple = ()
     for group in gl.static_range(shared_scales.shape[0] // STAGES):
         start = packed_rows_of(a, tile, group * 64 + code_column)[0] + first_block * 16
         codes += (start.to(gl.pointer_type(gl.int32)) + word,)

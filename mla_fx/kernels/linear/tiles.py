@@ -1,4 +1,4 @@
-"""Where a CTA's tile lies in the operands, and the epilogue. Both GEMM kernels use these.
+"""Where a CTA's tile lies in the operands, and the epilogue. All GEMM kernels use these.
 
 A plain linear's tile is a run of rows. A routed one's is any rows that share an expert: they are
 gathered from `x` and scattered to `out`, and the main loop does not know the difference.

@@ -2,12 +2,16 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 6
+# Beside a narrower weight, reordering the activations takes a share that the model leaves out.
+_LEAST_SPECIALIZED_COLUMNS = 2048
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
+_EPILOGUE_BYTES = 34  # of the specialized kernel, for each column: a transpose, and barriers
 
 
 class Tiling(NamedTuple):
@@ -25,7 +29,7 @@ class Tiling(NamedTuple):
 
     @property
     def step_bytes(self) -> int:
-        """Of shared memory, for one stage of the pipelined kernel."""
+        """Of shared memory, for one stage of a Gluon kernel."""
         return self.blocks * (self.columns * (16 + 4) + self.rows * 64)
 
     def steps(self, blocks: int) -> int:
@@ -42,17 +46,17 @@ class Shape(NamedTuple):
 class Work(NamedTuple):
     """What the busiest SM does, or the microseconds that a unit of each takes."""
 
-    mma_weights: float  # millions unpacked
-    wgmma_weights: float
-    exposed_weights: float  # those of them that too few warps unpack to hide their own latency
-    activations: float  # millions copied to shared memory
-    mma_products: float  # millions
-    wgmma_products: float
-    results: float  # thousands
-    steps: float  # one after another, each with its barriers
-    waves: float  # of CTAs, each of which first waits for memory
-    second_kernels: float  # that add the splits
-    split_sums: float  # millions, of all SMs
+    mma_weights: float = 0  # millions unpacked
+    wgmma_weights: float = 0
+    exposed_weights: float = 0  # those of them that too few warps unpack to hide their own latency
+    activations: float = 0  # millions copied to shared memory
+    mma_products: float = 0  # millions
+    wgmma_products: float = 0
+    results: float = 0  # thousands
+    steps: float = 0  # one after another, each with its barriers
+    waves: float = 0  # of CTAs, each of which first waits for memory
+    second_kernels: float = 0  # that add the splits
+    split_sums: float = 0  # millions, of all SMs
     launches: float = 1
     specialized_weights: float = 0
     specialized_products: float = 0
@@ -103,6 +107,8 @@ def tilings(
             found.append(tiling._replace(stages=stages))
 
     def microseconds(tiling: Tiling) -> float:
+        if tiling.kernel == "specialized" and shape.columns < _LEAST_SPECIALIZED_COLUMNS:
+            return math.inf
         work = work_of(tiling, shape, multiprocessors, shared_memory)
         return sum(amount * rate for amount, rate in zip(work, MICROSECONDS, strict=True))
 
@@ -147,18 +153,15 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
         yield from (Tiling("mma", 64, *tile) for tile in _MMA_64_ROWS)
         if arch == "sm90":
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
-            tallest = min(_height(rows), 256)
-            yield from (
-                Tiling("specialized", *t) for t in _SPECIALIZED if tallest // 2 <= t[0] <= tallest
-            )
+            heights = (tallest := min(_height(rows), 256)), tallest // 2
+            yield from (Tiling("specialized", *tile) for tile in _SPECIALIZED if tile[0] in heights)
 
 
 def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> int:
     """How many steps are in flight, or 0 if too few fit."""
     step_bytes = tiling.step_bytes
     if tiling.kernel == "specialized":
-        # Each warp group transposes its results through 2 KB, and has barriers.
-        return min((shared_memory - tiling.columns * 34) // step_bytes, _MOST_STAGES)
+        return min((shared_memory - tiling.columns * _EPILOGUE_BYTES) // step_bytes, _MOST_STAGES)
     fewest = 3 if tiling.kernel == "wgmma" else 2
     stages = min((shared_memory - _RESERVED_BYTES) // 2 // step_bytes, 4)
     if ctas_each == 1 or stages < fewest:
@@ -172,9 +175,20 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
     resident = min(ctas, shared_memory // (t.stages * t.step_bytes))
     steps = ctas * t.steps(shape.blocks)
     depth = steps * t.blocks * 32 / 1e6
-    weights = depth * t.columns
-    results = ctas * t.rows * t.columns / 1e3
-    work = Work(
+    weights, results = depth * t.columns, ctas * t.rows * t.columns / 1e3
+    of_any_kernel = Work(
+        waves=-(-ctas // resident),
+        second_kernels=is_split,
+        split_sums=is_split * t.splits * shape.batch * shape.rows * shape.columns / 1e6,
+    )
+    if t.kernel == "specialized":
+        return of_any_kernel._replace(
+            specialized_weights=weights,
+            specialized_products=weights * t.rows,
+            specialized_results=results,
+            reorders=1,
+        )
+    return of_any_kernel._replace(
         mma_weights=weights * (not wgmma),
         wgmma_weights=weights * wgmma,
         exposed_weights=weights * (resident * t.warps <= 4),
@@ -183,17 +197,4 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
         wgmma_products=weights * t.rows * wgmma,
         results=results * (1 if wgmma else t.blocks // 4),
         steps=steps / resident,
-        waves=-(-ctas // resident),
-        second_kernels=is_split,
-        split_sums=is_split * t.splits * shape.batch * shape.rows * shape.columns / 1e6,
-    )
-    if t.kernel != "specialized":
-        return work
-    return Work(
-        *[0] * Work._fields.index("waves"),
-        *work[Work._fields.index("waves") : Work._fields.index("launches") + 1],
-        specialized_weights=weights,
-        specialized_products=weights * t.rows,
-        specialized_results=results,
-        reorders=1,
     )

@@ -44,9 +44,9 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
 
     # Every thread starts with `each` registers, and those that copy hand on what they can spare.
     groups = t.columns // 64
-    each = min(512 // (groups + 1), 200) // 8 * 8
-    spared = each - min(each, 56 if t.blocks == 4 else 72)
-    registers = min(each + spared // groups // 8 * 8, 232)
+    each = 512 // (groups + 1) // 8 * 8
+    spared = each - (56 if t.blocks == 4 else 72)
+    registers = each + spared // groups // 8 * 8
     constants = t.rows, groups, t.blocks, t.stages, _entries(p), registers
     options = {"maxnreg": each, "num_warps": 4, **_pdl_option(arch)}
     arguments = declared, declared.x
