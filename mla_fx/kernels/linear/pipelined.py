@@ -72,7 +72,7 @@ def pipelined_kernel(
     )
     sources = _sources(a, tile, ROWS, COLUMNS, BLOCKS)
     column, block = indices(COLUMNS, BLOCKS, layouts.weights(COLUMNS, BLOCKS, 1, WARPS, WGMMA))
-    scale_byte = (packed_rows_of(a, tile, column)[1] + block).to(gl.int64).to(gl.int32) & 3
+    scale_byte = byte_of_scale(a, tile, column, block)
     together: gl.constexpr = layouts.slices_together(BLOCKS // 4, COLUMNS, ROWS, WARPS, a.has.gate)
     writing: gl.constexpr = (
         layouts.results(COLUMNS, WARPS) if WGMMA else gl.SliceLayout(0, together)
@@ -126,6 +126,26 @@ def indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, layout: gl.constexpr) -> 
 
 
 @gluon.jit
+def code_words(a: Arguments, tile: Tile, column: gl.tensor, first_block: gl.tensor) -> gl.tensor:
+    return (packed_rows_of(a, tile, column)[0] + first_block * 16).to(gl.pointer_type(gl.int32))
+
+
+@gluon.jit
+def scale_words(
+    a: Arguments, tile: Tile, column: gl.tensor, first_block: gl.tensor, block: gl.tensor
+) -> gl.tensor:
+    """An asynchronous copy moves four aligned bytes at least, so each scale comes with its word."""
+    scales = packed_rows_of(a, tile, column)[1] + first_block + block
+    return (scales.to(gl.int64) & -4).to(gl.pointer_type(gl.int32))
+
+
+@gluon.jit
+def byte_of_scale(a: Arguments, tile: Tile, column: gl.tensor, block: gl.tensor) -> gl.tensor:
+    """Where in that word it lies."""
+    return (packed_rows_of(a, tile, column)[1] + block).to(gl.int64).to(gl.int32) & 3
+
+
+@gluon.jit
 def _sources(
     a: Arguments, tile: Tile, ROWS: gl.constexpr, COLUMNS: gl.constexpr, BLOCKS: gl.constexpr
 ) -> gl.tuple:
@@ -134,13 +154,9 @@ def _sources(
     first_block = gl.program_id(1) * a.steps * BLOCKS
 
     column, word = indices(COLUMNS, BLOCKS * 4, layouts.copying(BLOCKS * 4, 4, WARPS))
-    codes = packed_rows_of(a, tile, column)[0] + first_block * 16
-    codes = codes.to(gl.pointer_type(gl.int32)) + word
-
-    # An asynchronous copy moves four aligned bytes at least, so each scale comes with its word.
+    codes = code_words(a, tile, column, first_block) + word
     column, block = indices(COLUMNS, BLOCKS, layouts.copying(BLOCKS, 1, WARPS))
-    scales = packed_rows_of(a, tile, column)[1] + first_block + block
-    scales = (scales.to(gl.int64) & -4).to(gl.pointer_type(gl.int32))
+    scales = scale_words(a, tile, column, first_block, block)
 
     row, k = indices(ROWS, BLOCKS * 32, layouts.copying(BLOCKS * 32, 8, WARPS))
     row = rows_of(a, tile, row)

@@ -19,15 +19,15 @@ from mla_fx.kernels.common.renames import async_load, barrier
 from mla_fx.kernels.common.unpack import scale_pairs, table_is_e2m1, unpack_word
 from mla_fx.kernels.linear import layouts
 from mla_fx.kernels.linear.arguments import Arguments
-from mla_fx.kernels.linear.pipelined import in_every_warp, indices, product_by_table
-from mla_fx.kernels.linear.tiles import (
-    Tile,
-    load_bias,
-    locate_tile,
-    packed_rows_of,
-    rows_of,
-    store_tile,
+from mla_fx.kernels.linear.pipelined import (
+    byte_of_scale,
+    code_words,
+    in_every_warp,
+    indices,
+    product_by_table,
+    scale_words,
 )
+from mla_fx.kernels.linear.tiles import Tile, load_bias, locate_tile, rows_of, store_tile
 
 
 @triton.jit
@@ -109,10 +109,8 @@ def _copy(a: Arguments, reordered: gl.tensor, tile: Tile, stages: gl.tuple) -> N
     codes: gl.tuple = ()
     scales: gl.tuple = ()
     for group in gl.static_range(shared_scales.shape[0] // STAGES):
-        start = packed_rows_of(a, tile, group * 64 + code_column)[0] + first_block * 16
-        codes += (start.to(gl.pointer_type(gl.int32)) + word,)
-        start = packed_rows_of(a, tile, group * 64 + scale_column)[1] + first_block + block
-        scales += ((start.to(gl.int64) & -4).to(gl.pointer_type(gl.int32)),)
+        codes += (code_words(a, tile, group * 64 + code_column, first_block) + word,)
+        scales += (scale_words(a, tile, group * 64 + scale_column, first_block, block),)
     weights = codes, scales, word, block, a.depth // 32 - first_block
 
     row_tile = tile.matrix * ((a.rows + ROWS - 1) // ROWS) + tile.first_row // ROWS
@@ -176,7 +174,7 @@ def _multiply(
     BLOCKS: gl.constexpr = shared_scales.shape[2]
     first = group * 64
     column, block = indices(64, 4, layouts.weights(64, 4, 1, 4, False))
-    scale_byte = (packed_rows_of(a, tile, first + column)[1] + block).to(gl.int64).to(gl.int32) & 3
+    scale_byte = byte_of_scale(a, tile, first + column, block)
     mma: gl.constexpr = layouts.accumulator(ROWS, BLOCKS, 4, True)
     column, row = indices(64, ROWS, mma)
     bias = load_bias(a, tile, first + column)

@@ -37,20 +37,7 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     p, t = problem, tiling
     declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
     grid = t.ctas(p.batch, p.rows, p.columns), t.splits
-    if t.kernel != "specialized":
-        return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
-
-    from mla_fx.kernels.linear.specialized import specialized_kernel
-
-    # Every thread starts with `each` registers, and those that copy hand on what they can spare.
-    groups = t.columns // 64
-    each = 512 // (groups + 1) // 8 * 8
-    spared = each - (56 if t.blocks == 4 else 72)
-    registers = each + spared // groups // 8 * 8
-    constants = t.rows, groups, t.blocks, t.stages, _entries(p), registers
-    options = {"maxnreg": each, "num_warps": 4, **_pdl_option(arch)}
-    arguments = declared, declared.x
-    return _launch(specialized_kernel, arguments, constants, grid, p.device, arch, options)
+    return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
 
 
 def reorder_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
@@ -77,6 +64,19 @@ def gemm_launch(
         constants += (arch == "interpreter",)
         options["num_stages"] = t.stages
         return _launch(portable_kernel, (declared,), constants, grid, device, arch, options)
+
+    if t.kernel == "specialized":
+        from mla_fx.kernels.linear.specialized import specialized_kernel
+
+        # Every thread starts with `each` registers, and those that copy hand on what they spare.
+        groups = t.columns // 64
+        each = 512 // (groups + 1) // 8 * 8
+        spared = each - (56 if t.blocks == 4 else 72)
+        registers = each + spared // groups // 8 * 8
+        constants = t.rows, groups, t.blocks, t.stages, table_entries, registers
+        options |= {"maxnreg": each, "num_warps": 4}
+        arguments = declared, declared.x
+        return _launch(specialized_kernel, arguments, constants, grid, device, arch, options)
 
     from mla_fx.kernels.linear.pipelined import pipelined_kernel
 
