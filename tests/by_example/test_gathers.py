@@ -68,9 +68,10 @@ def test_the_loop_is_one_call_on_the_pool(keys_of):
 @pytest.mark.parametrize("keys_of", [by_slots, by_positions])
 def test_a_length_beyond_the_table_raises_as_in_eager(keys_of):
     # On a GPU, eager's assertion would end this process's CUDA context.
-    with torch.device("cpu"), pytest.raises(IndexError):
+    with torch.device("cpu"):
         good = paged(6, 1, 12, 3)
-        run(over_requests(keys_of), [good, (*good[:3], torch.tensor([6, 1, 13, 3]))])
+        with pytest.raises(IndexError):
+            run(over_requests(keys_of), [good, (*good[:3], torch.tensor([6, 1, 13, 3]))])
 
 
 def without_the_padding(pool, pages, length):
