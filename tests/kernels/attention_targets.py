@@ -22,6 +22,8 @@ def calls(arch):
     return {
         "decode": make_call([64] * 2, widths=widths),
         "prefill": make_call([64] * 2, [8, 8], widths=widths, paging="indptr", causal=True),
+        "ragged decode": make_call([64] * 2, [1, 1], widths=widths, paging="indptr"),
+        "windows": make_call([64] * 2, [1, 1], widths=(128, 0), key_starts=torch.tensor([3, 9])),
         "fp8": make_call([64], cache=fp8, scales="shared", widths=widths),
         "mxfp4": make_call([64], cache=MXFP4, widths=widths),
         "float32": make_call([64], dtype=FP32, widths=(512, 128)),

@@ -11,11 +11,12 @@ pytest.importorskip("triton")
 from mla_fx.kernels.attention.tilings import choose_splits
 from mla_fx.kernels.common import launch
 from mla_fx.lowering import dispatch
-from mla_fx.lowering.registry import PLANS_KEPT, planned
+from mla_fx.lowering.attention_problem import describe
+from mla_fx.lowering.registry import PLANS_KEPT, make_plan, planned
 from mla_fx.lowering.triton import attention_launch
 from mla_fx.ops.attention import attention
 from mla_fx.ops.attention_call import AttentionCall
-from mla_fx.ops.policy import with_policy
+from mla_fx.ops.policy import Policy, with_policy
 from tests.attention_cases import (
     BF16,
     FP8,
@@ -88,6 +89,14 @@ def test_more_q_tiles_than_one_scan_holds(device):
     tokens = [int(length > 0) for length in lengths]
     call = to_device(make_call(lengths, tokens, paging="indptr"), device)
     assert_right(call, run(call, "triton"))
+
+
+@pytest.mark.parametrize("starts, kernels", [(None, 2), (torch.tensor([0, 9, 3]), 3)])
+def test_only_ranges_by_token_need_a_pre_pass(starts, kernels, device):
+    call = to_device(make_call([40, 20], [2, 1], paging="indptr", key_starts=starts), device)
+    _, plan = make_plan("attention", describe(call), Policy("triton"))
+    assert_right(call, plan.run(call))
+    assert len(plan.launches.kernels) == kernels
 
 
 @pytest.mark.parametrize("parts", [12, 40, 130])

@@ -16,10 +16,10 @@ SHARED_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 @pytest.mark.sweep
 def test_kernels_compile_and_fit(arch):
-    names = ["decode", "prefill", "fp8", "mxfp4", "float32", "picked records"]
+    names = ["decode", "prefill", "fp8", "mxfp4", "float32", "picked records", "windows"]
     names += ["masked"] * (arch in ("sm89", "sm90"))
     names += ["fp8 prefill", "fp8 static cache", "mxfp4 with a table", "tree"] * (arch == "sm90")
-    names += ["picked records, 64 heads"] * (arch == "sm90")
+    names += ["picked records, 64 heads", "ragged decode"] * (arch == "sm90")
     limit = SHARED_KIB[arch] * 1024
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.attention_targets", arch, str(limit), *names],
@@ -35,7 +35,8 @@ def test_kernels_compile_and_fit(arch):
         assert max(report[name]["shared_memory"]) <= limit
         assert report[name]["tensor_cores"]
     assert all(report[name]["wide_loads"] for name in names if arch.startswith("sm"))
-    assert len(report["prefill"]["shared_memory"]) == 3  # schedule, attention and combine
+    assert len(report["prefill"]["shared_memory"]) == 2  # attention and combine
+    assert len(report["windows"]["shared_memory"]) == 3  # and a pre-pass
     assert report["decode"]["stages"] > 1  # the fall-back without a pipeline is not needed
     if arch == "sm90":
         assert {name for name in names if not report[name]["gluon"]} == {"float32", "masked"}

@@ -76,6 +76,10 @@ CALLS = {
     "ragged prefill": lambda: make_call(
         [200, 30, 0, 70], [1, 9, 2, 0], paging="indptr", causal=True, widths=WIDE
     ),
+    "tokens at both ends": lambda: make_call(
+        [9, 0, 70, 5, 1, 33, 8, 40], [7, 0, 1, 0, 0, 1, 0, 8], heads=5, causal=True
+    ),
+    "ragged windows": lambda: make_call([150, 90], [3, 1], key_starts=ints(0, 100, 60, 35)),
     "stray tokens": lambda: make_call(
         [50, 0], [4, 4], qo_indptr=ints(2, 3, 6), nan_if_empty=True, paging="indptr"
     ),
@@ -331,6 +335,13 @@ def test_bad_indptrs_stay_in_bounds_and_spare_a_good_request(executor, device):
     good = run(to_device(call, device), executor)[0]
     call.qo_indptr[2:], call.kv_indptr[2:] = ints(10**6, 2), ints(10**6, -7)
     torch.testing.assert_close(run(to_device(call, device), executor)[0][0], good[0])
+
+
+@pytest.mark.parametrize("rest", [(0, 5, 2, 6), (6, -3, 2**40, 1), (-1, -1, -1, -1)])
+def test_a_falling_qo_indptr_stays_in_bounds(rest, executor, device):
+    call = make_call([40] * 5, [1, 2, 1, 1, 1], paging="indptr", index_dtype=torch.int64)
+    call.qo_indptr[2:] = ints(*rest)
+    assert run(to_device(call, device), executor)[0].shape == call.q_latent.shape
 
 
 def test_torch_indexing_counts_negative_pages_from_the_end(executor, device):

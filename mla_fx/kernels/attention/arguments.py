@@ -99,7 +99,7 @@ class Variant(ResultVariant):
     windows: bool  # the tokens of a request may see ranges of keys with gaps between them
     causal: bool
     torch_indexing: bool
-    has_prepass: bool  # a kernel writes the Q tiles' costs; else they follow from lengths
+    has_prepass: bool  # a kernel writes the Q tiles' costs, which depend on each token's range
     code_table: bool
     keys: int = 0
     columns: int = 0

@@ -72,6 +72,41 @@ def first_q_tile_of(
 
 
 @triton.jit
+def _begins_by(a: Arguments, number: tl.tensor, place: tl.tensor, v: tl.constexpr) -> tl.tensor:
+    first = first_token_of(a, number)
+    if not v.sparse:
+        first = first_q_tile_of(a, number, first, v)
+    return first <= place
+
+
+@triton.jit
+def find_request(a: Arguments, place: tl.tensor, v: tl.constexpr) -> tl.tensor:
+    """The owner of a Q tile, or of a vector of them. Under sparse attention, that of a token.
+
+    Whatever qo_indptr holds, it begins at or before the place, and the next request after it.
+    """
+    # Where all have as many tokens, as in a decode, this guess leaves nothing to search.
+    # Else a vector's guesses have brought qo_indptr into L1, all at once.
+    if v.sparse:
+        guess = place // tl.maximum(a.size.tokens // a.size.requests, 1)
+    else:
+        guess = (place * v.q_tile_rows - 1) // (a.size.tokens_each * v.heads + v.q_tile_rows)
+    guess = clamp(guess, 0, a.size.requests)
+    begun, passed = _begins_by(a, guess, place, v), _begins_by(a, guess + 1, place, v)
+    number = tl.where(begun, guess + passed.to(tl.int32), -1)
+    after = tl.where(begun, tl.where(passed, a.size.requests, guess) + 1, guess)
+    left = after - number
+    if len(place.shape) > 0:
+        left = uniform(tl.max(left), v)
+    while left > 1:
+        middle = (number + after) >> 1
+        begun = _begins_by(a, middle, place, v)
+        number, after = tl.where(begun, middle, number), tl.where(begun, after, middle)
+        left -= left >> 1
+    return number
+
+
+@triton.jit
 def read_request(a: Arguments, number: tl.tensor) -> Request:
     position = clamp(number, 0, a.size.requests - 1)
     real = position == number
@@ -106,12 +141,8 @@ def read_token(a: Arguments, token: tl.tensor, v: tl.constexpr) -> Request:
     """Under sparse attention, a token as a request of its own."""
     if a.ptr.qo_indptr is None:
         number = token // (a.size.tokens // a.size.requests)
-    else:  # the last request that begins at or before the token
-        number, after = token * 0 - 1, a.size.requests + 1
-        while after - number > 1:
-            middle = (number + after) // 2
-            begun = first_token_of(a, middle) <= token
-            number, after = tl.where(begun, middle, number), tl.where(begun, after, middle)
+    else:
+        number = find_request(a, token, v)
     owner = read_request(a, number)
     start, end = _range_of_token(a, owner, token - owner.first_token, v)
     one = token * 0 + 1

@@ -1,8 +1,8 @@
 """Which CTA takes which KV tiles: split-KV where shapes fix the work, and else stream-K.
 
 Stream-K numbers the iterations of all Q tiles in a row, and gives each group of CTAs an equal quota
-of them. A Q tile that spans several quotas has a split in each. Where the Q tiles' costs follow
-from the lengths, each CTA works them out; else `schedule_kernel` does, in a pre-pass.
+of them. A Q tile that spans several quotas has a split in each. Each CTA works out the Q tiles'
+costs. Only where their tokens have ranges of their own does `schedule_kernel`, in a pre-pass.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import triton.language as tl
 from mla_fx.kernels.attention.arguments import Arguments
 from mla_fx.kernels.attention.requests import (
     clamp,
+    find_request,
     first_q_tile_of,
     first_token_of,
     is_key,
@@ -94,6 +95,14 @@ def read_q_tile(a: Arguments, q_tile: tl.tensor, v: tl.constexpr) -> tl.tuple:
         costs, requests, first_keys = schedule(a, v)
         cost, first_key = tl.load(costs + q_tile), tl.load(first_keys + q_tile)
         request = read_request(a, tl.load(requests + q_tile))
+    elif a.ptr.qo_indptr is not None:
+        request = read_request(a, find_request(a, q_tile, v))
+        rows = request.tokens * v.heads
+        nth = q_tile - first_q_tile_of(a, request.number, request.first_token, v)
+        exists &= nth * v.q_tile_rows < rows  # else it is a spare one
+        last_row = tl.minimum((nth + 1) * v.q_tile_rows, rows) - 1
+        start, end = keys_of_token(a, request, last_row // v.heads, v)
+        cost, first_key = _cost_of(start, end, v)
     else:
         rows = a.size.tokens_each * v.heads
         number, last_row = q_tile, rows - 1
@@ -140,8 +149,8 @@ def stream_k_start(a: Arguments, group: tl.tensor, offsets: tl.tensor, v: tl.con
     total, quota, even_splits = _partition(a, offsets, v)
     begin = tl.minimum(group * quota, total)
     q_tile, q_tile_begin, base = 0, 0, 0
-    # Only a pre-pass finds Q tiles of no cost. Without them, even splits leave nothing to search.
-    if (even_splits > 0) & (not v.has_prepass):
+    # Only qo_indptr makes Q tiles of no cost. Without them, even splits leave nothing to search.
+    if (even_splits > 0) & (a.ptr.qo_indptr is None):
         q_tile, q_tile_begin, base = (
             begin // even_splits,
             begin // even_splits * even_splits,

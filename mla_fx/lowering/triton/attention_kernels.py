@@ -22,7 +22,7 @@ LARGEST_CONSTANT_STRIDE = 2048  # a larger stride between slots may grow with a 
 
 class Kernels(NamedTuple):
     variant: Variant
-    schedule: Any  # None if the shapes fix the work
+    schedule: Any  # None without a pre-pass
     attend: Any
     combine: Any
 
@@ -114,7 +114,7 @@ def variant_of(p: AttentionProblem, arch: str) -> Variant:
         nan_if_empty=call.nan_if_empty,
         torch_indexing=call.torch_indexing,
         stream_k=stream_k,
-        has_prepass=stream_k and (tokens is None or (ranges and tokens > 1)),
+        has_prepass=stream_k and ranges and tokens != 1,
         code_table=bool(call.code_table),
         cuda_arch=cuda_arch(arch),
     )
