@@ -5,12 +5,14 @@ kernel runs, and compiles again whenever an integer changes its divisibility. He
 declares what the kernel may assume, once.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -94,6 +96,34 @@ def _like(template: tuple, items: list) -> tuple:
     return type(template)(*items) if hasattr(template, "_fields") else tuple(items)
 
 
+class _Entry(NamedTuple):
+    """`launch` takes the grid, the stream, `fixed`, and the kernel's arguments."""
+
+    launch: Callable[..., None]
+    fixed: tuple
+    takes_a_tuple: bool = False
+
+
+def entry_of(launcher: Any, function: int, metadata: Any) -> _Entry:
+    """The C function under Triton's launcher, where its Python only adds constant arguments.
+
+    Their order changes between releases, so it is read from a call that goes nowhere.
+    """
+    whole = _Entry(launcher, (function, metadata, None, None, None))
+    varies = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
+    if not hasattr(launcher, "launch") or any(getattr(launcher, name, 0) for name in varies):
+        return whole
+    passed: list[Any] = []
+    head, args, dry = (2, 3, 1, 5), (object(), object()), copy.copy(launcher)
+    dry.launch = lambda *given: passed.extend(given)
+    dry(*head, *whole.fixed, *args)
+    if tuple(passed[:4]) == head and tuple(passed[-2:]) == args:
+        return _Entry(launcher.launch, tuple(passed[4:-2]))
+    if tuple(passed[:4]) == head and passed[-1] == args:
+        return _Entry(launcher.launch, tuple(passed[4:-1]), takes_a_tuple=True)
+    return whole
+
+
 class CompiledKernel:
     """`declared` has a `Value` or a constant for each argument, in tuples nested like them."""
 
@@ -117,7 +147,7 @@ class CompiledKernel:
             self.binary = triton.compile(source, target=target_of(arch), options=options)
         self.shared_memory: int = self.binary.metadata.shared
         self._arch = arch
-        self._fast_launch: Any = None
+        self._entry: _Entry | None = None
 
     def load(self, fast: bool | None = None) -> int:
         """Load onto the current device, and return the registers that a CTA takes."""
@@ -126,19 +156,20 @@ class CompiledKernel:
             fast = trials.passes(FAST_LAUNCHER, place, lambda: probe(place, fast=True))
         with _compiling:
             self.binary[1, 1, 1]  # asking for a launcher loads it
-        self._fast_launch = self.binary.run if fast else None
+        binary = self.binary
+        self._entry = (
+            entry_of(binary.run, binary.function, binary.packed_metadata) if fast else None
+        )
         threads = self.binary.metadata.num_warps * self.binary.metadata.target.warp_size
         return -(-self.binary.n_regs // 8) * 8 * threads
 
     def __call__(self, grid: tuple[int, int], stream: int, *args: Any) -> None:
         """Pointers are addresses or tensors. What stands in a constant's place is ignored."""
-        binary, launch = self.binary, self._fast_launch
-        if launch is None:
-            binary[(*grid, 1)](*args, stream=stream)
+        if (entry := self._entry) is None:
+            self.binary[(*grid, 1)](*args, stream=stream)
         else:
-            launch(
-                *grid, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args
-            )
+            launch, fixed, takes_a_tuple = entry
+            launch(*grid, 1, stream, *fixed, *((args,) if takes_a_tuple else args))
 
 
 class InterpretedKernel:
