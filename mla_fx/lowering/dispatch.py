@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from mla_fx.lowering import attention_problem, experts_problem, indexer_problem, linear_problem
-from mla_fx.lowering.registry import make_plan, planned
+from mla_fx.lowering.registry import Executor, make_plan, planned
 from mla_fx.lowering.torch.experts import packed_backward
 from mla_fx.ops import attention, experts, indexer, linear, quantize
 from mla_fx.ops.attention_call import AttentionCall
@@ -16,6 +16,7 @@ from mla_fx.ops.experts_call import ExpertLinearCall
 from mla_fx.ops.library import implement, implement_by_site, tensor_fields
 from mla_fx.ops.linear_call import LinearCall
 from mla_fx.ops.policy import policy_of
+from mla_fx.torch_internals.direct import getter
 
 
 def dispatch(
@@ -31,26 +32,39 @@ def dispatch(
 
     defaults = tuple(map(typed_call._field_defaults.get, typed_call._fields))
 
-    def run_at(site: str | None) -> Callable[..., Any]:
+    def plan_of(call: Any) -> tuple[Executor, Any]:
+        layouts = [
+            (n, t.dtype, t.shape, t.stride(), t.get_device(), t.data_ptr() & 15)
+            for n in places
+            if (t := call[n]) is not None
+        ]
+        known = planned((operation, numbers(call), aliasing and aliasing(call), *layouts))
+        if not known:
+            known.append(make_plan(operation, describe(call), policy_of(call)))
+        return known[0]
+
+    def run_anywhere(*args: Any) -> Any:
+        call = tuple.__new__(typed_call, args + defaults[len(args) :])
+        executor, plan = plan_of(call)
+        return executor.run(plan, call)
+
+    def run_at(site: Hashable) -> Callable[..., Any]:
+        present = None  # a site's calls all have the same tensors absent
+
         def run(*args: Any) -> Any:
+            nonlocal present
             call = tuple.__new__(typed_call, args + defaults[len(args) :])
-            if site is None:
-                layouts = [
-                    (n, t.dtype, t.shape, t.stride(), t.get_device(), t.data_ptr() & 15)
-                    for n in places
-                    if (t := call[n]) is not None
-                ]
-                known = planned((operation, numbers(call), aliasing and aliasing(call), *layouts))
-            else:
-                alignments = [t.data_ptr() & 15 for n in places if (t := call[n]) is not None]
-                device = call[places[0]].get_device()
-                known = planned((site, device, aliasing and aliasing(call), *alignments))
+            present = present or getter([n for n in places if call[n] is not None])
+            tensors = present(args)
+            alignments = [t.data_ptr() & 15 for t in tensors]
+            device = tensors[0].get_device()
+            known = planned((site, device, aliasing and aliasing(call), *alignments))
             if not known:
-                known.append(make_plan(operation, describe(call), policy_of(call)))
+                known.append(plan_of(call))
             executor, plan = known[0]
             return executor.run(plan, call)
 
-        return run
+        return run_anywhere if site is None else run
 
     implement_by_site(op, run_at)
 

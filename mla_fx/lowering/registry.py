@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from mla_fx.errors import ExecutorError
 from mla_fx.ops.policy import EXECUTORS, Policy
 
-PLANS_KEPT = 1024
+PLANS_KEPT = 2048  # a plan has a place under its layouts, and one under each site
 
 
 class Executor(Protocol):

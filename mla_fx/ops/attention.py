@@ -5,17 +5,14 @@ from torch import Tensor
 
 from mla_fx.formats import as_bytes
 from mla_fx.ops.attention_call import AttentionCall, format_of, lse_shape, output_dtype
-from mla_fx.ops.attention_checks import (
-    cache_scales,
-    check_tensors,
-    check_tensors_once,
-    checked_indptr,
-)
+from mla_fx.ops.attention_checks import cache_scales, check_tensors, checked_indptr
 from mla_fx.ops.library import define
 from mla_fx.ops.policy import check_policy
-from mla_fx.torch_internals.direct import is_plain_call
+from mla_fx.torch_internals.direct import is_plain_call, is_plain_context
 
 Scale = Tensor | float | None
+_TENSORS = *AttentionCall._fields[:4], "qo_indptr", "kv_indptr", "kv_indices", "kv_lens", "indices"
+_PLACES = [*map(AttentionCall._fields.index, (*_TENSORS, "latent_scale", "rope_scale"))]
 
 
 def _fake(call: AttentionCall) -> tuple[Tensor, Tensor]:
@@ -64,20 +61,33 @@ def mla_attention(
     return_lse: also return the base-2 log-sum-exp, float32 [tokens, heads].
     check_values: check the index tensors' values on a GPU too, which waits for it.
     """
-    operands = q_latent, q_rope, latent_cache, rope_cache
-    tensors = (*operands, qo_indptr, kv_indptr, kv_indices, kv_lens, indices)
-    is_plain = is_plain_call(tensors)
-    (check_tensors_once if is_plain else check_tensors)(tensors)
-    latent_scale, rope_scale = cache_scales(kv_scale, latent_cache, rope_cache)
-    is_plain = is_plain and (kv_scale is None or is_plain_call((latent_scale, rope_scale)))
-    if not isinstance(scale, (int, float)):
-        raise TypeError(f"mla_attention: scale is a {type(scale).__name__}, not a number")
-    check_policy("mla_attention", executor, precision)
+    paging = kv_indptr, kv_indices, kv_lens, indices
+    given = q_latent, q_rope, latent_cache, rope_cache, qo_indptr, *paging
+    numbers = scale, causal, return_lse, check_values, executor, precision
+    scales: tuple = ()
+    repeat = None
+    if is_plain_context():
+        try:
+            scales = cache_scales(kv_scale, latent_cache, rope_cache)
+        except Exception:  # the caches may be at fault, so the checks below name the cause
+            pass
+        else:
+            repeat = attention.seen.find(given + scales, numbers)
+    if repeat is None:
+        check_tensors(given)
+        scales = scales or cache_scales(kv_scale, latent_cache, rope_cache)
+        if not isinstance(scale, (int, float)):
+            raise TypeError(f"mla_attention: scale is a {type(scale).__name__}, not a number")
+        check_policy("mla_attention", executor, precision)
     if check_values or q_latent.is_cpu:
         sizes = q_latent.shape[0], latent_cache.shape[0], latent_cache.shape[1]
         qo_indptr = checked_indptr(qo_indptr, kv_indptr, kv_indices, kv_lens, *sizes)
     if latent_cache.dtype == torch.float4_e2m1fn_x2:
         latent_cache, rope_cache = as_bytes(latent_cache), as_bytes(rope_cache)
+    if repeat is not None:
+        out, lse = repeat((q_latent, q_rope, latent_cache, rope_cache, qo_indptr, *paging, *scales))
+        return (out, lse) if return_lse else out
+    latent_scale, rope_scale = scales
     call = AttentionCall(
         q_latent,
         q_rope,
@@ -99,5 +109,9 @@ def mla_attention(
         latent_format=format_of(latent_cache, latent_scale).name,
         rope_format=format_of(rope_cache, rope_scale).name,
     )
-    out, lse = (attention.directly if is_plain else attention)(*call)  # keywords are slow to bind
+    if is_plain_call(given + scales):
+        out, lse = attention.directly(*call)
+        attention.seen.add(given + scales, numbers, call, _PLACES)
+    else:
+        out, lse = attention(*call)  # keywords are slow to bind
     return (out, lse) if return_lse else out

@@ -10,7 +10,6 @@ from mla_fx.ops.library import define, implement
 
 MXFP4_TYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 INDEX_TYPES = (torch.int32, torch.int64)
-_last_passed: list[Any] = []
 
 
 def bad_value(message: str) -> ValueError:
@@ -46,15 +45,6 @@ def check_tensors(tensors: tuple) -> None:
     _check_indices(q_latent.device, *tensors[4:8])
     if picks is not None:
         check_tensor("indices", picks, (q_latent.shape[0], "picks"), INDEX_TYPES, q_latent.device)
-
-
-def check_tensors_once(tensors: tuple) -> None:
-    """For plain tensors that need no gradient. An engine passes like ones at every layer."""
-    global _last_passed
-    kinds = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-    if kinds != _last_passed:
-        check_tensors(tensors)
-        _last_passed = kinds
 
 
 def _check_operands(q_latent: Tensor, q_rope: Tensor, latent: Tensor, rope: Tensor) -> None:

@@ -68,7 +68,7 @@ def implement(op: Any, run: Callable[..., Any]) -> None:
     implement_by_site(op, lambda site: run)
 
 
-def implement_by_site(op: Any, run_at: Callable[[str | None], Callable[..., Any]]) -> None:
+def implement_by_site(op: Any, run_at: direct.RunAt) -> None:
     """Calls with one `site` have the same layouts and numbers. None promises nothing."""
     run = run_at(None)
     _library.impl(op, run, "CompositeExplicitAutograd")

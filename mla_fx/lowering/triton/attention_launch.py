@@ -1,5 +1,6 @@
 """Turns a call into kernel launches. All but the addresses is worked out once for each layout."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,9 @@ from mla_fx.lowering.attention_problem import AttentionProblem
 from mla_fx.lowering.device import Gpu
 from mla_fx.lowering.torch import attention as torch_executor
 from mla_fx.lowering.triton.attention_kernels import Kernels, compile_kernels, declare
-from mla_fx.ops.attention_call import AttentionCall, lse_shape, tensors_of
+from mla_fx.ops.attention_call import READ_BY_KERNELS, AttentionCall, lse_shape
 from mla_fx.torch_internals import Allocator, allocator
+from mla_fx.torch_internals.direct import getter
 from mla_fx.torch_internals.names import current_gpu, current_raw_stream
 
 REGISTERS = 65536  # of an SM
@@ -27,6 +29,8 @@ class Launches(NamedTuple):
 
     device: torch.device
     kernels: list[tuple[Any, tuple[int, int]]]  # each with its grid
+    present: Callable[[AttentionCall], tuple]  # the tensors that the kernels read
+    spread: Callable[[list], tuple]  # their addresses, each to its place in `Tensors`
     strides: Any
     sizes: Sizes
     out: Allocator
@@ -34,22 +38,22 @@ class Launches(NamedTuple):
     workspace: Allocator | None
 
     def start(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
-        index = self.device.index
+        device, kernels, present, spread, strides, sizes, new_out, new_lse, new_workspace = self
+        index = device.index
         if index is not None and index != current_gpu():
             with torch.cuda.device(index):
                 return self.start(call)
-        out, lse = self.out(), self.lse()
-        workspace = self.workspace() if self.workspace else out  # unused, so any address will do
+        out, lse = new_out(), new_lse()
+        workspace = new_workspace() if new_workspace else out  # unused, so any address will do
         if index is None:  # the interpreter takes tensors for pointers
             torch_executor.reject_pages_out_of_range(call)
-            stream, pointers = 0, (tensors_of(call), (out, lse, workspace))
+            stream, pointers = 0, [*present(call)]
+            results: tuple = out, lse, workspace
         else:
-            stream = current_raw_stream(index)
+            stream, pointers = current_raw_stream(index), [*map(Tensor.data_ptr, present(call))]
             results = out.data_ptr(), lse.data_ptr(), workspace.data_ptr()
-            addresses = [None if t is None else t.data_ptr() for t in tensors_of(call)]
-            pointers = tuple(addresses), results  # type: ignore[assignment]
-        arguments = pointers[0], self.strides, self.sizes, pointers[1]
-        for kernel, grid in self.kernels:
+        arguments = spread(pointers), strides, sizes, results
+        for kernel, grid in kernels:
             kernel(grid, stream, arguments, None)
         return out, lse
 
@@ -76,9 +80,13 @@ def prepare(p: AttentionProblem, gpu: Gpu, tiling: Tiling) -> Launches | None:
     grids, sizes = partition(p, kernels, sizes, _load(kernels, gpu))
     v = kernels.variant
     words = workspace_words(sizes, v.rows, v.latent_width * p.out_dtype.itemsize)
+    present = [name for name in READ_BY_KERNELS if getattr(call, name) is not None]
     return Launches(
         p.device,
         grids,
+        getter([*map(AttentionCall._fields.index, present)]),
+        # A kernel ignores what stands for an absent tensor.
+        getter([present.index(name) if name in present else 0 for name in READ_BY_KERNELS]),
         declare(p)[1],
         sizes,
         out=allocator(call.q_latent.shape, p.out_dtype, p.device),
