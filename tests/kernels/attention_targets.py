@@ -18,6 +18,7 @@ def calls(arch):
     """The widest that the kernels take, since those need the most shared memory."""
     widths = (512, 64)
     fp8 = FNUZ if arch == "gfx942" else FP8
+    by_token = {"cache": fp8, "scales": "token", "widths": widths}
     records = {"cache": fp8, "scales": (128, FP32), "rope": BF16, "widths": widths, "picks": 64}
     return {
         "decode": make_call([64] * 2, widths=widths),
@@ -27,10 +28,11 @@ def calls(arch):
         "fp8": make_call([64], cache=fp8, scales="shared", widths=widths),
         "mxfp4": make_call([64], cache=MXFP4, widths=widths),
         "float32": make_call([64], dtype=FP32, widths=(512, 128)),
-        "fp8 prefill": make_call([64], 4, cache=fp8, scales="token", widths=widths),
-        "fp8 static cache": make_call(
-            [64, 9], cache=fp8, scales="token", widths=widths, bias=torch.zeros(2, 1, 1, 64)
+        "fp8 prefill": make_call([64], 4, **by_token),
+        "fp8 static cache, 128 heads": make_call(
+            [64, 9], heads=128, bias=torch.zeros(2, 1, 1, 64), **by_token
         ),
+        "fp8 static cache": make_call([64, 9], bias=torch.zeros(2, 1, 1, 64), **by_token),
         # Narrower on purpose: ptxas crashes on this one without the fence in `narrow._no_sums`.
         "mxfp4 with a table": make_call(
             [70, 9], cache=MXFP4, widths=(256, 32), code_table=torch.tensor(E2M1)

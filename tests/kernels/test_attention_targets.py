@@ -20,6 +20,7 @@ def test_kernels_compile_and_fit(arch):
     names += ["masked"] * (arch in ("sm89", "sm90"))
     names += ["fp8 prefill", "fp8 static cache", "mxfp4 with a table", "tree"] * (arch == "sm90")
     names += ["picked records, 64 heads", "ragged decode"] * (arch == "sm90")
+    names += ["fp8 static cache, 128 heads"] * (arch == "sm90")
     limit = SHARED_KIB[arch] * 1024
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.attention_targets", arch, str(limit), *names],

@@ -212,9 +212,9 @@ def test_the_portable_kernel_where_a_gluon_one_would_run(name, executor, portabl
     check(poison_unseen_slots(CALLS[name]()), executor, "cuda")
 
 
-@pytest.mark.parametrize("shift", [-1024, 1024])
-def test_logits_far_from_zero(shift, executor, device):
-    call = make_call([300, 300], widths=WIDE, scale=1 / 16)
+@pytest.mark.parametrize("shift, heads", [(-1024, 16), (1024, 16), (1024, 80)])
+def test_logits_far_from_zero(shift, heads, executor, device):
+    call = make_call([300, 300], heads=heads, widths=WIDE, scale=1 / 16)
     for t in call[:4]:
         t.round_()
     call.q_rope[..., -1], call.rope_cache[..., -1] = shift, 1024

@@ -53,7 +53,7 @@ class Tiling(NamedTuple):
     keys: int  # that it reads in one step
     columns: int  # of the latent part in one product
     warps: int
-    stages: int  # in `hopper/wide.py`, the tiles that are scored at once
+    stages: int  # in `hopper/wide.py`, 3 adds one to the `held_chunks`, and the rest have 2
     gluon: bool = False  # a key loop from `hopper`
     group_size: int = 1  # CTAs that take the same KV tiles for different rows, and so share L2
 
@@ -165,6 +165,21 @@ class Variant(ResultVariant):
         return self.gluon and self.rows == 16
 
     @property
+    def wide(self) -> bool:
+        """Whether it is that of `hopper/wide.py`."""
+        return self.gluon and not self.narrow
+
+    @property
+    def held_chunks(self) -> int:
+        """Of the queries, which the wide loop holds in registers to make room for a third stage."""
+        return int(self.wide and self.stages == 3)
+
+    @property
+    def in_bits(self) -> bool:
+        """Whether logits are to the base 2, which saves a product. A bias might overflow."""
+        return self.wide and self.bias is None
+
+    @property
     def unchained(self) -> bool:
         """Whether to hide from Triton that one product feeds another.
 
@@ -208,12 +223,13 @@ class Variant(ResultVariant):
 
     @property
     def chunks(self) -> int:
-        is_wide = self.gluon and not self.narrow  # its pieces must fill its chunks
-        return triton.cdiv(self.padded_width if is_wide else self.latent_width, self.chunk_columns)
+        width = self.padded_width if self.wide else self.latent_width  # pieces must fill chunks
+        return triton.cdiv(width, self.chunk_columns)
 
     @property
     def rope_columns(self) -> int:
-        return max(triton.next_power_of_2(self.rope_width), 16 * self.rope_planes)
+        least = self.keys if self.wide else 16 * self.rope_planes  # its buffer takes the weights
+        return max(triton.next_power_of_2(self.rope_width), least)
 
     @property
     def q_tile_rows(self) -> int:

@@ -28,8 +28,8 @@ class Rows(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    top: Any  # each row's largest logit so far
-    totals: Any  # of exp(logit - top): [rows, keys] to be summed at the end, or [rows, 1]
+    top: Any  # each row's largest logit so far; see also `hopper/lagging.py`
+    totals: Any  # of exp(logit - top): [rows, keys] or `by_lane` [rows, 4], summed at the end
     value_scale: Any  # the weighted sums of the values count in multiples of this
 
 
@@ -127,9 +127,17 @@ def masked_logits(
 
 
 @triton.jit
-def exp_below(x: tl.tensor, top: tl.tensor) -> tl.tensor:
+def exp_below(x: tl.tensor, top: tl.tensor, in_bits: tl.constexpr = False) -> tl.tensor:
     """exp(x - top). Subtract first: finfo.min times log2(e) would overflow."""
-    return tl.exp2((x - tl.where(top == float("-inf"), 0.0, top)) * LOG2_E)
+    below = x - tl.where(top == float("-inf"), 0.0, top)
+    return tl.exp2(below if in_bits else below * LOG2_E)
+
+
+@triton.jit
+def by_lane(x: tl.tensor) -> tl.tensor:
+    """[rows, 4, keys / 4]. After the tensor cores, each of a row's four threads holds one part."""
+    pairs = x.reshape(x.shape[0], x.shape[1] // 8, 4, 2)
+    return pairs.permute(0, 2, 1, 3).reshape(x.shape[0], 4, x.shape[1] // 4)
 
 
 @triton.jit
@@ -145,13 +153,19 @@ def begin_softmax(a: Arguments, zeros: tl.tensor, ones: tl.tensor, v: tl.constex
 
 
 @triton.jit
-def advance_softmax(old: Softmax, logits: tl.tensor, scale: tl.tensor, v: tl.constexpr) -> tl.tuple:
+def advance_softmax(
+    old: Softmax, logits: tl.tensor, scale: tl.tensor, v: tl.constexpr, top: tl.tensor = None
+) -> tl.tuple:
     """The new state, the weights of this tile's values, and the factor on the sums so far."""
-    top = tl.maximum(old.top, tl.max(logits, 1))
-    decay = exp_below(old.top, top)
-    weights = exp_below(logits, top[:, None])
-    added = tl.sum(weights, 1)[:, None] if old.totals.shape[1] == 1 else weights
-    totals = old.totals * decay[:, None] + added
+    if top is None:
+        top = tl.maximum(old.top, tl.max(logits, 1))
+    decay = exp_below(old.top, top, v.in_bits)
+    weights = exp_below(logits, top[:, None], v.in_bits)
+    if old.totals.shape[1] == v.keys:
+        totals = old.totals * decay[:, None] + weights
+    else:  # the maximum only changes the layout
+        decays = tl.max(by_lane(tl.broadcast_to(decay[:, None], weights.shape)), 2)
+        totals = old.totals * decays + tl.sum(by_lane(weights), 2)
     value_scale = old.value_scale
     if v.latent.group == "token":
         # The values' scales go into the weights, which must then be kept within 16 bits.

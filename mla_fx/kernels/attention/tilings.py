@@ -34,9 +34,9 @@ def _tilings(arch: str, v: Variant, rows: int, requests: int) -> Iterator[Tiling
         return
     if arch == "sm90" and v.aligned and not float32 and (bits < 16 or v.one_scale):
         if rows > 16:
-            # Pairs of tiles keep the tensor cores busier, but load in bursts, which only L2 serves.
+            # With three stages the tensor cores are busier. Up to 64 rows, memory is the limit.
             has_registers = bits == 16 and not (v.bias_by_row or v.keep_by_row)
-            yield Tiling(64, 64, 256, 8, 2 if has_registers and readers >= 512 else 1, gluon=True)
+            yield Tiling(64, 64, 256, 8, 3 if has_registers and readers > 64 else 2, gluon=True)
         elif width * bits > 512:  # a chunk has 64 words
             # With one stage two CTAs fit, and one reads while the other starts.
             one_stage = bits == 4 or (bits == 16 and requests > MANY_REQUESTS)

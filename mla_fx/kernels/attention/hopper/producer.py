@@ -2,14 +2,13 @@
 
 # ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mla_fx.kernels.attention.arguments import Arguments
+from mla_fx.kernels.attention.hopper.rings import GROUP_WARPS, TAKEN, Shared, at, wait_for
 from mla_fx.kernels.attention.hopper.scales import spread_over_blocks
 from mla_fx.kernels.attention.hopper.staging import across, copy_chunk, down, row_layout
 from mla_fx.kernels.attention.planes import block_scales, unpack
@@ -28,29 +27,17 @@ from mla_fx.kernels.attention.tiles import (
 )
 from mla_fx.kernels.common.renames import barrier
 
-WARPS = gl.constexpr(4)
 PIECES_AHEAD = gl.constexpr(2)  # of a quantized tile, that wait in registers
-PREFETCH_WORDS = gl.constexpr(32)
+LINE_WORDS = gl.constexpr(64)
 PREFETCH = gl.constexpr(gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))
-
-
-class Stages(NamedTuple):
-    """Two of each. Tile i has stage i % 2."""
-
-    tiles: Any  # for each chunk, of 16-bit values
-    by_key: Any  # the bias, the latent's scale and the rope part's, each if it varies over keys
-    # mbarriers, for each latent chunk. The rope part goes with the first, and `by_key` with the
-    # last. So a tile is scored while it lands, and refilled while it is added up.
-    full: Any
-    empty: Any
 
 
 @gluon.constexpr_function
 def _word_layout(bits: int) -> gl.BlockedLayout:
     """A thread unpacks 16 values. Four threads a row then store them without bank conflicts."""
     if bits > 8:
-        return row_layout(64, WARPS.value)
-    return gl.BlockedLayout([1, bits], [8, 4], [WARPS.value, 1], [1, 0])
+        return row_layout(64, GROUP_WARPS.value)
+    return gl.BlockedLayout([1, bits], [8, 4], [GROUP_WARPS.value, 1], [1, 0])
 
 
 @gluon.jit
@@ -58,22 +45,37 @@ def _tile(item: WorkItem, step: gl.tensor, v: gl.constexpr) -> gl.tuple:
     return first_key_of(item, step, v), down(v.keys, _word_layout(v.latent.bits))
 
 
+@gluon.constexpr_function
+def _prefetch_ptx(run: int) -> str:
+    """Of one line, or of a `run` of bytes. The copy engine fetches that, beside the loads."""
+    fetch = f"cp.async.bulk.prefetch.L2.global [$1], {run}" if run else "prefetch.global.L2 [$1]"
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p {fetch}; mov.b32 $0, 0; }}"
+
+
+@gluon.jit
+def _into_l2(pointers: gl.tensor, mask: gl.tensor, run: gl.constexpr = 0) -> None:
+    operands = [pointers.to(gl.int64), mask.to(gl.int32)]
+    gl.inline_asm_elementwise(_prefetch_ptx(run), "=r,l,r", operands, gl.int32, False, 1)
+
+
 @gluon.jit
 def _prefetch(a: Arguments, slots: Slots, v: gl.constexpr) -> None:
-    """Into L2. The pieces in registers are too few to hide the latency of DRAM."""
+    """The pieces in registers are too few to hide the latency of DRAM."""
     for i in gl.static_range(v.chunks + (v.rope_width > 0)):
         offsets = across(
-            max((v.rope_words if i == v.chunks else v.chunk_words) // PREFETCH_WORDS, 1), PREFETCH
+            max((v.rope_words if i == v.chunks else v.chunk_words) // LINE_WORDS, 1), PREFETCH
         )
-        pointers, mask = words_of_chunk(a, slots, offsets, i, v, PREFETCH_WORDS)
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-            "=r,l,r",
-            [pointers.to(gl.int64), mask.to(gl.int32)],
-            gl.int32,
-            False,
-            1,
-        )
+        pointers, mask = words_of_chunk(a, slots, offsets, i, v, LINE_WORDS)
+        _into_l2(pointers, mask)
+
+
+@gluon.jit
+def _prefetch_unheld(a: Arguments, slots: Slots, v: gl.constexpr) -> None:
+    """Beside three stages, a chunk with two is freed too late to wait for DRAM."""
+    offsets = across(8, _word_layout(v.latent.bits))
+    pointers, mask = words_of_chunk(a, slots, offsets, v.held_chunks, v, v.chunk_words // 8)
+    run: gl.constexpr = 2 * (v.latent_width - v.held_chunks * v.chunk_words)
+    _into_l2(pointers, mask & (offsets == 0)[None, :], run)
 
 
 @gluon.jit
@@ -132,43 +134,38 @@ def _by_key(
 
 
 @gluon.jit
-def _await_empty(
-    stages: Stages, step: gl.tensor, chunk: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    mbarrier.wait(stages.empty[chunk].index(step % 2), (step // 2 + 1) % 2)
-    return stages.tiles[chunk].index(step % 2)
-
-
-@gluon.jit
-def _hand_over(stages: Stages, step: gl.tensor, chunk: gl.constexpr, by_key: gl.tuple) -> None:
+def _hand_over(shared: Shared, step: gl.tensor, chunk: gl.constexpr, by_key: gl.tuple) -> None:
     """What the threads have stored themselves."""
-    for i in gl.static_range(len(by_key) if chunk == len(stages.full) - 1 else 0):
-        stages.by_key[i].index(step % 2).store(by_key[i].to(gl.float32))
+    for i in gl.static_range(len(by_key) if chunk == len(shared.full) - 1 else 0):
+        at(shared.by_key[i], step).store(by_key[i].to(gl.float32))
     barrier()
-    mbarrier.arrive(stages.full[chunk].index(step % 2))
+    mbarrier.arrive(at(shared.full[chunk], step))
 
 
 @gluon.jit
-def copy_tiles(a: Arguments, item: WorkItem, stages: Stages, v: gl.constexpr) -> None:
+def copy_tiles(a: Arguments, item: WorkItem, shared: Shared, v: gl.constexpr) -> None:
     found = look_up(a, item, _tile(item, 0, v), v)
     for step in range(tiles_of(item, v)):
         slots = find_slots(a, item, _tile(item, step, v), found, v)
         by_key = _by_key(a, item, slots, found, v)
         found = look_up(a, item, _tile(item, step + 1, v), v)
+        if v.held_chunks > 0:
+            mbarrier.wait(shared.queries_are.index(TAKEN), 0, step == 2)
         for chunk in gl.static_range(v.chunks):
-            tile = _await_empty(stages, step, chunk)
+            if chunk > 0 and chunk == v.held_chunks and step > 1:
+                _prefetch_unheld(a, slots, v)
+            wait_for(shared.empty[chunk], step, 1)
+            tile = at(shared.tiles[chunk], step)
             if chunk == 0 and v.rope_width > 0:
-                copy_chunk(a, slots, stages.tiles[v.chunks].index(step % 2), v.chunks, WARPS, v)
-            copy_chunk(a, slots, tile, chunk, WARPS, v)
-            hopper.async_copy.mbarrier_arrive(
-                stages.full[chunk].index(step % 2), increment_count=False
-            )
+                copy_chunk(a, slots, at(shared.tiles[v.chunks], step), v.chunks, GROUP_WARPS, v)
+            copy_chunk(a, slots, tile, chunk, GROUP_WARPS, v)
+            hopper.async_copy.mbarrier_arrive(at(shared.full[chunk], step), increment_count=False)
         if len(by_key) > 0:
-            _hand_over(stages, step, v.chunks - 1, by_key)
+            _hand_over(shared, step, v.chunks - 1, by_key)
 
 
 @gluon.jit
-def dequantize_tiles(a: Arguments, item: WorkItem, stages: Stages, v: gl.constexpr) -> None:
+def dequantize_tiles(a: Arguments, item: WorkItem, shared: Shared, v: gl.constexpr) -> None:
     """In pieces that are smaller than the chunks, to fit the registers."""
     small: gl.constexpr = v.in_pieces
     COLUMNS: gl.constexpr = small.chunk_columns
@@ -189,16 +186,17 @@ def dequantize_tiles(a: Arguments, item: WorkItem, stages: Stages, v: gl.constex
         found = look_up(a, item, _tile(item, step + 1, v), v)
 
         for chunk in gl.static_range(v.chunks):
-            tile = _await_empty(stages, step, chunk)
+            wait_for(shared.empty[chunk], step, 1)
+            tile = at(shared.tiles[chunk], step)
             for i in gl.static_range(
                 ROPE + chunk * EACH if chunk else 0, ROPE + (chunk + 1) * EACH
             ):
                 if i < ROPE:
-                    stages.tiles[v.chunks].index(step % 2).store(_values(a, fetched[i], v.rope, v))
+                    at(shared.tiles[v.chunks], step).store(_values(a, fetched[i], v.rope, v))
                 else:
                     columns = tile.slice((i - ROPE) % EACH * COLUMNS, COLUMNS, 1)
                     columns.store(_values(a, fetched[i], v.latent, v))
                 if i + PIECES_AHEAD < ROPE + small.chunks:
                     fetched += (_fetch_piece(a, slots, i + PIECES_AHEAD, small),)
             hopper.fence_async_shared()
-            _hand_over(stages, step, chunk, by_key)
+            _hand_over(shared, step, chunk, by_key)

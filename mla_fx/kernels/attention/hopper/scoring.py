@@ -1,13 +1,24 @@
 """The warp group of `wide.py` that scores each tile, and hands on its softmax weights."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mla_fx.kernels.attention.arguments import Arguments
+from mla_fx.kernels.attention.hopper.lagging import lagging_top
+from mla_fx.kernels.attention.hopper.rings import (
+    FACTOR,
+    STORED,
+    TAKEN,
+    TOP,
+    TOTAL,
+    VALUE_SCALE,
+    Shared,
+    at,
+    queries_of,
+    wait_for,
+)
 from mla_fx.kernels.attention.hopper.staging import (
     across,
     down,
@@ -16,9 +27,10 @@ from mla_fx.kernels.attention.hopper.staging import (
 )
 from mla_fx.kernels.attention.schedule import WorkItem
 from mla_fx.kernels.attention.softmax import (
-    Softmax,
+    LOG2_E,
     advance_softmax,
     begin_softmax,
+    by_lane,
     common_range,
     crosses,
     masked_logits,
@@ -29,21 +41,7 @@ from mla_fx.kernels.attention.softmax import (
 from mla_fx.kernels.attention.tiles import first_key_of, tiles_of
 from mla_fx.kernels.common.renames import barrier
 
-# The mbarriers besides those of the stages.
-QUERIES_READY = gl.constexpr(0)
-WEIGHTS_READY = gl.constexpr(1)
-WEIGHTS_USED = gl.constexpr(2)
 SCORES = gl.constexpr(product_layout(64, 4))
-
-
-class Shared(NamedTuple):
-    queries: Any
-    stages: Any
-    weights: Any
-    # The decay at each step. Before them the queries' factor, and after them the softmax's top,
-    # total and value scale.
-    by_row: Any
-    barriers: Any
 
 
 @gluon.jit
@@ -65,106 +63,104 @@ def _read_bias(
 
 
 @gluon.jit
-def _product(
-    item: WorkItem,
-    shared: Shared,
-    step: gl.tensor,
-    chunk: gl.constexpr,
-    scores: gl.tensor,
-    v: gl.constexpr,
-) -> gl.tensor:
-    zero = unknown_zero(first_key_of(item, step, v))
-    tile = shared.stages.tiles[chunk].index(step % 2 + zero).permute((1, 0))
-    return hopper.warpgroup_mma(shared.queries[chunk].index(zero), tile, scores, is_async=True)
+def _take_queries(shared: Shared, v: gl.constexpr) -> gl.tuple:
+    """The chunks that are held in registers."""
+    mbarrier.wait(shared.queries_are.index(STORED), 0)
+    held: gl.tuple = ()
+    for chunk in gl.static_range(v.held_chunks):
+        held += (queries_of(shared, chunk, 0).load(gl.DotOperandLayout(0, SCORES, 2)),)
+    if v.held_chunks > 0:
+        barrier()
+        mbarrier.arrive(shared.queries_are.index(TAKEN))
+    return held
 
 
 @gluon.jit
-def _start_scores(item: WorkItem, shared: Shared, step: gl.tensor, v: gl.constexpr) -> gl.tuple:
+def _start_products(
+    shared: Shared, held: gl.tuple, step: gl.tensor, zero: gl.tensor, v: gl.constexpr
+) -> gl.tuple:
     """Of the latent and the rope part, or their sum if they have one scale."""
     rope = hopper.warpgroup_mma_init(gl.zeros([v.rows, v.keys], gl.float32, SCORES))
     latent = rope
     for chunk in gl.static_range(v.chunks):
-        mbarrier.wait(shared.stages.full[chunk].index(step % 2), step // 2 % 2)
-        if v.latent.bits > 8:  # for the asynchronous copies
-            hopper.fence_async_shared()
+        wait_for(shared.full[chunk], step)
         if chunk == 0 and v.rope_width > 0:
-            rope = _product(item, shared, step, v.chunks, rope, v)
+            keys = at(shared.tiles[v.chunks], step + zero).permute((1, 0))
+            queries = queries_of(shared, v.chunks, zero)
+            rope = hopper.warpgroup_mma(queries, keys, rope, is_async=True)
             latent = rope if v.one_scale else latent
-        latent = _product(item, shared, step, chunk, latent, v)
+        # Else Triton 3.9 works out all descriptors first, and they overflow the uniform registers.
+        zero = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [zero], gl.int32, False, 1)
+        keys = at(shared.tiles[chunk], step + zero).permute((1, 0))
+        queries = held[chunk] if chunk < len(held) else queries_of(shared, chunk, zero)
+        latent = hopper.warpgroup_mma(queries, keys, latent, is_async=True)
     return (latent,) if v.one_scale else (latent, rope)
 
 
 @gluon.jit
 def _by_key(shared: Shared, which: gl.constexpr, step: gl.tensor) -> gl.tensor:
-    return shared.stages.by_key[which].index(step % 2).load(gl.SliceLayout(0, SCORES))[None, :]
+    return at(shared.by_key[which], step).load(gl.SliceLayout(0, SCORES))[None, :]
 
 
 @gluon.jit
-def _weigh(
-    a: Arguments,
-    item: WorkItem,
-    shared: Shared,
-    state: gl.tuple,
-    softmax: Softmax,
-    tile: gl.tuple,
-    v: gl.constexpr,
-) -> Softmax:
-    """Hands a tile's weights to the groups that add."""
-    rows, factor, common, scales = state
-    step, products, bias = tile
-    first_key = first_key_of(item, step, v)
-    offsets = _by_key(shared, 0, step) if v.has_key_bias else bias
-    scale = _by_key(shared, 0 + v.has_key_bias, step) if v.latent.group == "token" else scales[0]
-    scores = products[0] * scale
-    if not v.one_scale:
-        LAST: gl.constexpr = len(shared.stages.by_key) - 1
-        scores += products[1] * (
-            _by_key(shared, LAST, step) if v.rope.group == "token" else scales[1]
-        )
-    keys, at_edge = (first_key, across(v.keys, SCORES)), crosses(common, first_key, v)
-    logits = masked_logits(a, item, rows, keys, scores * factor[:, None], offsets, at_edge, v)
-    softmax, weights, decay = advance_softmax(softmax, logits, scale, v)
-    mbarrier.wait(shared.barriers.index(WEIGHTS_USED), (step + 1) % 2)
-    shared.weights.index(0).store(weights)
-    shared.by_row.index(0).store(decay)
+def _hand_on(shared: Shared, step: gl.tensor) -> None:
+    """Lets the other groups add up a tile, if there is one."""
     hopper.fence_async_shared()
     barrier()
-    mbarrier.arrive(shared.barriers.index(WEIGHTS_READY))
-    return softmax
+    mbarrier.arrive(at(shared.weighed, step), pred=step >= 0)
 
 
 @gluon.jit
 def score(a: Arguments, item: WorkItem, shared: Shared, v: gl.constexpr) -> None:
     rows = read_rows(a, item, down(v.rows, SCORES), v)
     ones = gl.full([v.rows], 1.0, gl.float32, gl.SliceLayout(1, SCORES))
-    factor, common = score_factor(a, rows, ones), common_range(rows, item, v)
-    softmax = begin_softmax(a, 0.0 * ones[:, None], ones, v)
-    scale = gl.load(a.ptr.latent_scale).to(gl.float32) if v.latent.group == "tensor" else 1.0
+    zeros = gl.zeros([v.rows, v.keys], gl.float32, SCORES)
+    UNIT: gl.constexpr = LOG2_E if v.in_bits else 1.0
+    factor, common = score_factor(a, rows, ones * UNIT), common_range(rows, item, v)
+    softmax = begin_softmax(a, gl.max(by_lane(zeros), 2), ones, v)
+    latent_scale = gl.load(a.ptr.latent_scale).to(gl.float32) if v.latent.group == "tensor" else 1.0
     has_own: gl.constexpr = v.rope.group == "tensor" and not v.one_scale
-    scales = scale, gl.load(a.ptr.rope_scale).to(gl.float32) if has_own else 1.0
-    mbarrier.wait(shared.barriers.index(QUERIES_READY), 0)
-    state = rows, factor * shared.by_row.index(1).load(ones.type.layout), common, scales
+    rope_scale = gl.load(a.ptr.rope_scale).to(gl.float32) if has_own else 1.0
+    held = _take_queries(shared, v)
+    factor *= shared.by_row.index(FACTOR).load(ones.type.layout)
+    # Given the stages, a tile is added up only after the next one's scores. The tensor cores take
+    # their work in order, so they then have some during that one's softmax.
+    DEFERS: gl.constexpr = v.held_chunks > 0
     steps = tiles_of(item, v)
-    paired = 0
-    if v.stages == 2:  # each softmax then runs while the tensor cores have other work
-        paired = steps // 2 * 2
-        for step in range(0, paired, 2):
-            first, second = (
-                _start_scores(item, shared, step, v),
-                _start_scores(item, shared, step + 1, v),
+    for step in range(steps):
+        first_key = first_key_of(item, step, v)
+        bias = _read_bias(a, item, first_key, zeros, v) if v.bias_by_row else 0.0
+        pending = _start_products(shared, held, step, unknown_zero(first_key), v)
+        if DEFERS:
+            _hand_on(shared, step - 1)
+        products = hopper.warpgroup_mma_wait(0, pending)
+
+        if v.has_key_bias:
+            bias = _by_key(shared, 0, step)
+        BY_TOKEN: gl.constexpr = v.latent.group == "token"
+        scale = _by_key(shared, 0 + v.has_key_bias, step) if BY_TOKEN else latent_scale
+        scores = (products if v.one_scale else products[0]) * scale
+        if not v.one_scale:
+            LAST: gl.constexpr = len(shared.by_key) - 1
+            scores += products[1] * (
+                _by_key(shared, LAST, step) if v.rope.group == "token" else rope_scale
             )
-            scores = hopper.warpgroup_mma_wait(len(shared.queries), first)
-            softmax = _weigh(a, item, shared, state, softmax, (step, (scores,), 0.0), v)
-            scores = hopper.warpgroup_mma_wait(0, second)
-            softmax = _weigh(a, item, shared, state, softmax, (step + 1, (scores,), 0.0), v)
-    for step in range(paired, steps):
-        bias = 0.0
-        if v.bias_by_row:
-            like = gl.zeros([v.rows, v.keys], gl.float32, SCORES)
-            bias = _read_bias(a, item, first_key_of(item, step, v), like, v)
-        products = hopper.warpgroup_mma_wait(0, _start_scores(item, shared, step, v))
-        tile = step, (products,) if v.one_scale else products, bias
-        softmax = _weigh(a, item, shared, state, softmax, tile, v)
-    shared.by_row.index(1).store(softmax.top)
-    shared.by_row.index(2).store(gl.sum(softmax.totals, 1))
-    shared.by_row.index(3).store(softmax.value_scale)
+        keys, at_edge = (first_key, across(v.keys, SCORES)), crosses(common, first_key, v)
+        logits = masked_logits(a, item, rows, keys, scores * factor[:, None], bias, at_edge, v)
+        top = lagging_top(softmax.top, logits, v)
+        softmax, weights, decay = advance_softmax(softmax, logits, scale, v, top)
+
+        barrier()  # the weights replace the rope part, which every warp reads
+        at(shared.weights, step).store(weights)
+        at(shared.by_row, step).store(decay)
+        barrier()
+        mbarrier.arrive(at(shared.decayed, step))
+        if not DEFERS:
+            _hand_on(shared, step)
+    if DEFERS:
+        _hand_on(shared, steps - 1)
+    if steps > 0:  # until the last decay has been read
+        wait_for(shared.empty[v.held_chunks % v.chunks], steps - 1)
+    shared.by_row.index(TOP).store(softmax.top / UNIT)
+    shared.by_row.index(TOTAL).store(gl.sum(softmax.totals, 1))
+    shared.by_row.index(VALUE_SCALE).store(softmax.value_scale)
