@@ -69,10 +69,10 @@ def mla_attention(
     if is_plain_context():
         try:
             scales = cache_scales(kv_scale, latent_cache, rope_cache)
-        except Exception:  # the caches may be at fault, so the checks below name the cause
-            pass
-        else:
-            repeat = attention.seen.find(given + scales, numbers)
+        except Exception:
+            check_tensors(given)  # if the caches are at fault, this names the cause
+            raise
+        repeat = attention.seen.find(given + scales, numbers)
     if repeat is None:
         check_tensors(given)
         scales = scales or cache_scales(kv_scale, latent_cache, rope_cache)

@@ -28,7 +28,7 @@ def test_any_number_of_tiles(heads, tiles):
     check(poison_unseen_slots(call), "triton", "cuda")
 
 
-@pytest.mark.parametrize("widths", [(512, 0), (512, 32), (384, 64), (256, 128), (64, 16)], ids=str)
+@pytest.mark.parametrize("widths", [(512, 0), (512, 32), (384, 64), (256, 128), (16, 16)], ids=str)
 def test_other_widths(widths):
     call = make_call([KEYS] * 2, 8, widths=widths, causal=True)
     check(call, "triton", "cuda")

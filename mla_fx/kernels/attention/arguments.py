@@ -175,6 +175,15 @@ class Variant(ResultVariant):
         return int(self.wide and self.stages == 3)
 
     @property
+    def scorer_fences(self) -> bool:
+        """Whether the wide loop's scoring group fences dequantized tiles.
+
+        In the group that stores them, a fence waits for the next loads too. With scales by token
+        that is still the cheaper place.
+        """
+        return self.latent.bits <= 8 and self.token_scales == 0
+
+    @property
     def in_bits(self) -> bool:
         """Whether logits are to the base 2, which saves a product. A bias might overflow."""
         return self.wide and self.bias is None

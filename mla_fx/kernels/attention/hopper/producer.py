@@ -177,11 +177,11 @@ def dequantize_tiles(a: Arguments, item: WorkItem, shared: Shared, v: gl.constex
     for step in range(tiles_of(item, v)):
         slots = find_slots(a, item, _tile(item, step, v), found, v)
         by_key = _by_key(a, item, slots, found, v)
+        next_key = first_key_of(item, step + 1, v)
+        _prefetch(a, find_slots(a, item, (next_key, ahead), following, v), v)
         fetched: gl.tuple = ()
         for i in gl.static_range(min(PIECES_AHEAD, ROPE + small.chunks)):
             fetched += (_fetch_piece(a, slots, i, small),)
-        next_key = first_key_of(item, step + 1, v)
-        _prefetch(a, find_slots(a, item, (next_key, ahead), following, v), v)
         following = look_up(a, item, (next_key + v.keys, ahead), v)
         found = look_up(a, item, _tile(item, step + 1, v), v)
 
@@ -198,5 +198,6 @@ def dequantize_tiles(a: Arguments, item: WorkItem, shared: Shared, v: gl.constex
                     columns.store(_values(a, fetched[i], v.latent, v))
                 if i + PIECES_AHEAD < ROPE + small.chunks:
                     fetched += (_fetch_piece(a, slots, i + PIECES_AHEAD, small),)
-            hopper.fence_async_shared()
+            if not v.scorer_fences:
+                hopper.fence_async_shared()
             _hand_over(shared, step, chunk, by_key)

@@ -84,6 +84,8 @@ def _start_products(
     latent = rope
     for chunk in gl.static_range(v.chunks):
         wait_for(shared.full[chunk], step)
+        if v.scorer_fences:
+            hopper.fence_async_shared()
         if chunk == 0 and v.rope_width > 0:
             keys = at(shared.tiles[v.chunks], step + zero).permute((1, 0))
             queries = queries_of(shared, v.chunks, zero)

@@ -99,9 +99,9 @@ def _write(
     if item.end - item.begin == item.whole:
         # Finished and rounded first, the output changes layout in half the bytes.
         ROWS: gl.constexpr = gl.SliceLayout(1, sums[0].type.layout)
-        divisor = gl.maximum(shared.by_row.index(TOTAL).load(ROWS), 0.5)  # it is 0, or 1 at least
-        factor = (shared.by_row.index(VALUE_SCALE).load(ROWS) / divisor)[:, None]
-        out = [(chunk * factor).to(a.result.out.dtype.element_ty) for chunk in sums]
+        divisor = shared.by_row.index(TOTAL).load(ROWS)
+        factor = shared.by_row.index(VALUE_SCALE).load(ROWS) / gl.where(divisor == 0, 1.0, divisor)
+        out = [(chunk * factor[:, None]).to(a.result.out.dtype.element_ty) for chunk in sums]
         chunks = [gl.convert_layout(chunk, layout).to(gl.float32) for chunk in out]
         stands = write_chunks(a, item, chunks, (top, total, total), v)
     else:
