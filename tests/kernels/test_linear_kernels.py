@@ -74,11 +74,12 @@ def test_sizes_off_the_tile(shape, dtype, device, either_kernel):
 
 @pytest.mark.parametrize("rows", [5, 16, 29, 61, 250])
 @pytest.mark.parametrize("gluon", [True, False], ids=["default", "portable"])
-def test_every_tiling(rows, gluon, device):
+@pytest.mark.parametrize("blocks", [227, pytest.param(228, marks=pytest.mark.gpu)])
+def test_every_tiling(rows, gluon, blocks, device):
     """Autotuning may choose any of them. K takes more steps than there are stages."""
     if not gluon and device == "cpu":
         pytest.skip("the interpreter's default is the portable kernel")
-    columns, depth = (200, 7264) if device == "cuda" else (70, 288)
+    columns, depth = (200, 32 * blocks) if device == "cuda" else (70, 288)
     call = LinearCall(
         *operands(rows, columns, depth, BF16, device), torch.randn(columns, device=device)
     )
@@ -137,6 +138,20 @@ def test_scales_far_from_one(exponent, device):
     assert_right(x * 2.0**-exponent, codes, (scales.int() + exponent).to(torch.uint8))
 
 
+@pytest.mark.parametrize("rows", [5, 14, 70])
+@pytest.mark.parametrize("byte", [128, 129, 200])
+def test_one_large_scale_among_small_ones(rows, byte, device, either_kernel):
+    """Each column has it in another block, and must leave the kernels' shorter way for it."""
+    x, codes, scales = (
+        operands(rows, 2100, 4608, device=device) if device == "cuda" else operands(rows, 140, 256)
+    )
+    for column in range(0, len(scales), 67):
+        scales[column, column * 37 % scales.shape[1]] = byte
+    want = reference(x, codes, scales)
+    size = want.norm(dim=0)
+    assert relative_error(linear(x, codes, scales) / size, want / size) < TOLERANCE[BF16]
+
+
 @pytest.mark.parametrize("rows", [5, 70])
 def test_nan_stays_in_its_row_and_column(rows, device, either_kernel):
     x, codes, scales = operands(rows, 40, 2880, device=device)
@@ -175,7 +190,7 @@ def test_strides_and_alignment(layout, which, device):
 @pytest.mark.parametrize("which", range(3), ids=["x", "codes", "scales"])
 def test_many_rows_within_longer_ones(which, device, either_kernel):
     args = list(operands(70, 37, 224, device=device))
-    for layout in "off every boundary", "aligned slice":
+    for layout in "off every boundary", "aligned slice", "one row repeated":
         assert_right(*args[:which], LAYOUTS[layout](args[which]), *args[which + 1 :])
 
 
@@ -185,13 +200,16 @@ def test_leading_dimensions(device):
         assert_right(view, *weight)
 
 
-@pytest.mark.parametrize("rows, depth", [(3, 2080), (70, 96), (260, 96)])
+@pytest.mark.parametrize("rows, depth", [(3, 2080), (70, 96), (70, 2176), (260, 96)])
 def test_batched_weights(rows, depth, device, either_kernel):
     x = torch.randn(rows, 3, depth, device=device).to(BF16).transpose(0, 1)
     codes, scales = packed(3, 44, depth, device=device)
     bias = torch.randn(3, 40, device=device).to(BF16)
     assert_right(x, codes[:, 4:], scales[:, 4:], bias)
     assert_right(x[:1].expand_as(x), codes[:, 4:], scales[:, 4:], bias[:1].expand_as(bias))
+    assert_right(x, codes[:1].expand_as(codes), scales[:1].expand_as(scales))
+    scales[1, :, 0] = 255  # just past the first matrix's last block
+    assert_right(x, codes, scales)
 
 
 @pytest.mark.parametrize("rows", [5, 300])
@@ -218,7 +236,7 @@ def usual_table(shape, device):
 
 
 @pytest.mark.parametrize("shape", [(16,), (8,), (256, 2)], ids=str)
-@pytest.mark.parametrize("rows, depth", [(5, 2080), (70, 96), (260, 96)])
+@pytest.mark.parametrize("rows, depth", [(5, 2080), (70, 96), (20, 2080), (260, 96)])
 def test_a_code_table_is_read_at_each_call(shape, rows, depth, device, either_kernel):
     args, table = operands(rows, 40, depth, device=device), usual_table(shape, device)
     assert torch.equal(linear(*args, None, table), linear(*args))

@@ -6,6 +6,9 @@ The `decode` functions are portable. Those in PTX give the same bits, two values
 import triton
 import triton.language as tl
 
+# Below this byte, bf16 holds a scale times 2 ** 126. So `FOLDED`, one product unpacks and scales.
+LEAST_LARGE_SCALE = tl.constexpr(128)
+
 
 @triton.jit
 def _as_fp16(bits: tl.tensor) -> tl.tensor:
@@ -136,9 +139,13 @@ def e2m1_plane(
 
 @triton.jit
 def _plane_of_word(
-    words: tl.tensor, scales: tl.tensor, plane: tl.constexpr, SM90: tl.constexpr
+    words: tl.tensor,
+    scales: tl.tensor,
+    plane: tl.constexpr,
+    SM90: tl.constexpr,
+    FOLDED: tl.constexpr,
 ) -> tl.tensor:
-    ptx: tl.constexpr = _e2m1_plane_ptx(plane, SM90, False, True)
+    ptx: tl.constexpr = _e2m1_plane_ptx(plane, SM90, FOLDED, True)
     low, high = tl.inline_asm_elementwise(
         ptx, "=h,=h,r,r", [words, scales], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=1
     )
@@ -146,38 +153,66 @@ def _plane_of_word(
 
 
 @triton.jit
-def unpack_word(words: tl.tensor, scales: tl.tensor, SM90: tl.constexpr) -> tl.tensor:
+def unpack_word(
+    words: tl.tensor, scales: tl.tensor, SM90: tl.constexpr, FOLDED: tl.constexpr
+) -> tl.tensor:
     """The scaled nibbles of [a, b, c] words as [a, b, c, 2, 2, 2], in the order 0 4 1 5 2 6 3 7."""
-    even = tl.join(_plane_of_word(words, scales, 0, SM90), _plane_of_word(words, scales, 2, SM90))
-    odd = tl.join(_plane_of_word(words, scales, 1, SM90), _plane_of_word(words, scales, 3, SM90))
+    planes: tl.tuple = ()
+    for plane in tl.static_range(4):
+        planes += (_plane_of_word(words, scales, plane, SM90, FOLDED),)
+    even, odd = tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3])
     return tl.join(even, odd).permute(0, 1, 2, 4, 5, 3)
 
 
 @triton.constexpr_function
-def _unpack_pair(masked: bool, sm90: bool) -> str:
+def _unpack_pair(masked: bool, sm90: bool, folded: bool) -> str:
     # One nibble goes to the bottom of each half, and is then copied to bits 6 to 9 and 12 to 15.
     # Multiplications do the shifts, because the unit for logic is the busier one.
     spread = "prmt.b32 x, $2, $3, $4;"
     if not masked:
         spread = "prmt.b32 x, $2, 0, $4; mul.lo.u32 x, x, 0x1001; and.b32 x, x, 0x000F000F;"
     return f"""{{ .reg .b32 x; {spread} mul.lo.u32 x, x, 0x1040;
-        {_scaled_e2m1(("bias", "$5"), sm90)} mov.b32 {{$0, $1}}, x; }}"""
+        {_scaled_e2m1(("bias", "$5")[folded:], sm90)} mov.b32 {{$0, $1}}, x; }}"""
 
 
 @triton.jit
-def scale_pairs(words: tl.tensor, byte: tl.tensor) -> tl.tensor:
-    """Byte `byte` of each word as a bf16 scale, in both halves of an int32."""
-    # The maximum makes byte 0 2 ** -127, and s * 0 + s makes byte 255's infinity NaN.
-    return tl.inline_asm_elementwise(
-        """{ .reg .b32 s, least, zero; mov.b32 least, 0x00400040; mov.b32 zero, 0;
-        prmt.b32 s, $1, 0, $2; shl.b32 s, s, 7;
-        max.bf16x2 s, s, least; fma.rn.bf16x2 $0, s, zero, s; }""",
-        "=r,r,r",
-        [words, byte * 0x0101 + 0x4040],
-        tl.int32,
-        is_pure=True,
-        pack=1,
-    )
+def _integers(ptx: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple) -> tl.tensor:
+    return tl.inline_asm_elementwise(ptx, constraints, operands, tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def scale_bytes(words: tl.tensor, byte: tl.tensor) -> tl.tensor:
+    """Byte `byte` of each word."""
+    return _integers("prmt.b32 $0, $1, 0, $2;", "=r,r,r", (words, byte + 0x4440))
+
+
+@triton.jit
+def scale_factors(scales: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
+    """E8M0 bytes as bf16, in both halves of an int32."""
+    if FOLDED:
+        factors = (scales + 126) * 0x00800080
+    else:  # the maximum makes byte 0 2 ** -127, and s * 0 + s makes byte 255's infinity NaN
+        factors = _integers(
+            """{ .reg .b32 s, least, zero; mov.b32 least, 0x00400040; mov.b32 zero, 0;
+            max.bf16x2 s, $1, least; fma.rn.bf16x2 $0, s, zero, s; }""",
+            "=r,r",
+            (scales * 0x00800080,),
+        )
+    return factors
+
+
+@triton.jit
+def warp_has_large_scale(scales: tl.tensor) -> tl.tensor:
+    """A scalar that differs between warps, so what depends on it must hold no barrier.
+
+    Triton's reductions would join all warps. These three statements share one scope instead.
+    """
+    opening: tl.constexpr = "{ .reg .b32 bits; .reg .pred large; mov.b32 bits, 0; // $0"
+    tl.inline_asm_elementwise(opening, "=r", [], tl.int32, False, 1)
+    tl.inline_asm_elementwise("or.b32 bits, bits, $1; // $0", "=r,r", [scales], tl.int32, False, 1)
+    closing: tl.constexpr = """setp.ge.u32 large, bits, $1; vote.sync.any.pred large, large, -1;
+        selp.b32 $0, 1, 0, large; }"""
+    return tl.inline_asm_elementwise(closing, "=r,r", [LEAST_LARGE_SCALE], tl.int32, False, 1) != 0
 
 
 @triton.jit
@@ -187,6 +222,7 @@ def unpack_byte(
     scales: tl.tensor,
     WHOLE_WORDS: tl.constexpr,
     SM90: tl.constexpr,
+    FOLDED: tl.constexpr,
 ) -> tl.tuple:
     """The scaled low and high nibble of byte `byte` of each word.
 
@@ -197,7 +233,7 @@ def unpack_byte(
     else:
         low, high, selector = words, words, byte + 0x4440
     return tl.inline_asm_elementwise(
-        _unpack_pair(WHOLE_WORDS, SM90),
+        _unpack_pair(WHOLE_WORDS, SM90, FOLDED),
         "=h,=h,r,r,r,r",
         [low, high, selector, scales],
         (tl.bfloat16, tl.bfloat16),

@@ -31,6 +31,7 @@ class Features:
     """What a kernel is compiled for, beyond a plain linear."""
 
     k_strides: bool = False
+    scale_words: bool = False  # every row of scales is whole, aligned words
     routing: bool = False
     sorted_rows: bool = False
     gate: bool = False

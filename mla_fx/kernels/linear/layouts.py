@@ -55,6 +55,13 @@ def code_bytes(columns: int, blocks: int, warps: int, wgmma: bool) -> Any:
 
 
 @gluon.constexpr_function
+def scale_row() -> Any:
+    """For the specialized kernel's [1, 64 columns]: a quad of lanes shares a word of scales."""
+    lanes = [[0, 0], [0, 0], [0, 1], [0, 2], [0, 4]]
+    return gl.DistributedLinearLayout([[0, 8]], lanes, [[0, 16], [0, 32]], [], [1, 64])
+
+
+@gluon.constexpr_function
 def activations(rows: int, blocks: int, warps: int) -> Any:
     """For [rows, 32 * blocks], to go with `mma.sync`."""
     slices = blocks // 4
@@ -106,8 +113,9 @@ def shared_codes(blocks: int, wgmma: bool) -> Any:
 
 
 @gluon.constexpr_function
-def shared_scales(blocks: int) -> Any:
-    return gl.SwizzledSharedLayout(4, max(1, 32 // blocks), min(blocks // 4, 8), [1, 0])
+def shared_scales(words: int, run: int) -> Any:
+    """A quad of lanes reads `run` neighbouring words."""
+    return gl.SwizzledSharedLayout(run, max(1, 32 // words), min(words // run, 8), [1, 0])
 
 
 @gluon.constexpr_function

@@ -19,10 +19,12 @@ from mla_fx.kernels.common.renames import async_load, barrier
 from mla_fx.kernels.common.unpack import (
     code_value,
     decode_e8m0,
-    scale_pairs,
+    scale_bytes,
+    scale_factors,
     table_is_e2m1,
     unpack_byte,
     unpack_word,
+    warp_has_large_scale,
 )
 from mla_fx.kernels.linear import layouts
 from mla_fx.kernels.linear.arguments import Arguments
@@ -57,12 +59,15 @@ def pipelined_kernel(
         tile = locate_routed_tile(a, in_every_warp(ROWS), COLUMNS)
     else:
         tile = locate_tile(a, ROWS, COLUMNS)
+    # An asynchronous copy moves four aligned bytes at least. A loose scale comes with its word.
+    RUN: gl.constexpr = 1 if a.has.scale_words else 4
+    WORDS: gl.constexpr = BLOCKS // 4 * RUN
     stages = (
         gl.allocate_shared_memory(
             gl.int32, [STAGES, COLUMNS, BLOCKS * 4], layouts.shared_codes(BLOCKS, WGMMA)
         ),
         gl.allocate_shared_memory(
-            gl.int32, [STAGES, COLUMNS, BLOCKS], layouts.shared_scales(BLOCKS)
+            gl.int32, [STAGES, COLUMNS, WORDS], layouts.shared_scales(WORDS, RUN)
         ),
         gl.allocate_shared_memory(
             a.x.dtype.element_ty,
@@ -70,9 +75,9 @@ def pipelined_kernel(
             layouts.shared_activations(ROWS, BLOCKS, WGMMA),
         ),
     )
-    sources = _sources(a, tile, ROWS, COLUMNS, BLOCKS)
+    sources = _sources(a, tile, ROWS, COLUMNS, BLOCKS, WORDS)
     column, block = indices(COLUMNS, BLOCKS, layouts.weights(COLUMNS, BLOCKS, 1, WARPS, WGMMA))
-    scale_byte = byte_of_scale(a, tile, column, block)
+    scale_byte = _byte_of_scale(a, tile, column, block)
     together: gl.constexpr = layouts.slices_together(BLOCKS // 4, COLUMNS, ROWS, WARPS, a.has.gate)
     writing: gl.constexpr = (
         layouts.results(COLUMNS, WARPS) if WGMMA else gl.SliceLayout(0, together)
@@ -126,37 +131,34 @@ def indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, layout: gl.constexpr) -> 
 
 
 @gluon.jit
-def code_words(a: Arguments, tile: Tile, column: gl.tensor, first_block: gl.tensor) -> gl.tensor:
-    return (packed_rows_of(a, tile, column)[0] + first_block * 16).to(gl.pointer_type(gl.int32))
-
-
-@gluon.jit
-def scale_words(
-    a: Arguments, tile: Tile, column: gl.tensor, first_block: gl.tensor, block: gl.tensor
-) -> gl.tensor:
-    """An asynchronous copy moves four aligned bytes at least, so each scale comes with its word."""
-    scales = packed_rows_of(a, tile, column)[1] + first_block + block
-    return (scales.to(gl.int64) & -4).to(gl.pointer_type(gl.int32))
-
-
-@gluon.jit
-def byte_of_scale(a: Arguments, tile: Tile, column: gl.tensor, block: gl.tensor) -> gl.tensor:
-    """Where in that word it lies."""
-    return (packed_rows_of(a, tile, column)[1] + block).to(gl.int64).to(gl.int32) & 3
+def _byte_of_scale(a: Arguments, tile: Tile, column: gl.tensor, block: gl.tensor) -> gl.tensor:
+    """Where in its word a scale lies."""
+    start = 0 * column
+    if not a.has.scale_words:
+        start = packed_rows_of(a, tile, column)[1].to(gl.int64).to(gl.int32)
+    return (start + block) & 3
 
 
 @gluon.jit
 def _sources(
-    a: Arguments, tile: Tile, ROWS: gl.constexpr, COLUMNS: gl.constexpr, BLOCKS: gl.constexpr
+    a: Arguments,
+    tile: Tile,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    BLOCKS: gl.constexpr,
+    WORDS: gl.constexpr,
 ) -> gl.tuple:
     """What each thread copies at the first step."""
     WARPS: gl.constexpr = gl.num_warps()
     first_block = gl.program_id(1) * a.steps * BLOCKS
 
     column, word = indices(COLUMNS, BLOCKS * 4, layouts.copying(BLOCKS * 4, 4, WARPS))
-    codes = code_words(a, tile, column, first_block) + word
-    column, block = indices(COLUMNS, BLOCKS, layouts.copying(BLOCKS, 1, WARPS))
-    scales = scale_words(a, tile, column, first_block, block)
+    codes = packed_rows_of(a, tile, column)[0] + first_block * 16
+    codes = codes.to(gl.pointer_type(gl.int32)) + word
+    column, block = indices(COLUMNS, WORDS, layouts.copying(WORDS, 1, WARPS))
+    block *= BLOCKS // WORDS
+    scales = packed_rows_of(a, tile, column)[1] + first_block + block
+    scales = (scales.to(gl.int64) & -4).to(gl.pointer_type(gl.int32))
 
     row, k = indices(ROWS, BLOCKS * 32, layouts.copying(BLOCKS * 32, 8, WARPS))
     row = rows_of(a, tile, row)
@@ -168,7 +170,7 @@ def _sources(
 def _fetch(tile: Tile, stages: gl.tuple, sources: gl.tuple, step: gl.tensor) -> None:
     """Starts one step's copies, as one group. What lies past the end of K becomes zero."""
     codes, scales, x, word, block, k, row_exists, blocks = sources
-    BLOCKS: gl.constexpr = stages[1].shape[2]
+    BLOCKS: gl.constexpr = stages[0].shape[2] // 4
     if step < tile.steps:
         stage, done = step % stages[0].shape[0], step * BLOCKS
         left = blocks - done
@@ -190,77 +192,101 @@ def _product(
     """[columns, rows] from `wgmma`, or [slices, columns, rows] from `mma.sync`."""
     STAGES: gl.constexpr = stages[0].shape[0]
     COLUMNS: gl.constexpr = stages[1].shape[1]
-    BLOCKS: gl.constexpr = stages[1].shape[2]
+    BLOCKS: gl.constexpr = stages[0].shape[2] // 4
     ROWS: gl.constexpr = stages[2].shape[1]
     mma: gl.constexpr = layouts.accumulator(ROWS, BLOCKS, gl.num_warps(), WGMMA)
-    left: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
     if WGMMA:
+        left: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
         total = gl.zeros([COLUMNS, ROWS], gl.float32, mma)
         for step in range(tile.steps):
             async_copy.wait_group(STAGES - 2)
             barrier()
-            w = _weights(stages, step % STAGES, scale_byte, WGMMA, False, SM90)
+            words, scales = _packed(stages, step % STAGES, scale_byte, WGMMA)
+            w = _by_bytes(words, scales, False, SM90, False).to(stages[2].dtype)
             w = gl.convert_layout(w.reshape([COLUMNS, BLOCKS * 32]), left, assert_trivial=True)
             x = stages[2].index(step % STAGES).permute((1, 0))
             pending = warpgroup_mma(w, x, total, is_async=True)
             _fetch(tile, stages, sources, step + STAGES - 1)
             total, w = warpgroup_mma_wait(0, deps=[pending, w])
     else:
-        SLICES: gl.constexpr = BLOCKS // 4
-        # That saves an instruction for each pair of weights, and costs one for each pair of x.
-        BY_WORDS: gl.constexpr = COLUMNS * SLICES // gl.num_warps() > ROWS
-        total = gl.zeros([SLICES, COLUMNS, ROWS], gl.float32, mma)
+        total = gl.zeros([BLOCKS // 4, COLUMNS, ROWS], gl.float32, mma)
         for step in range(tile.steps):
             _fetch(tile, stages, sources, step + STAGES - 1)
             async_copy.wait_group(STAGES - 1)
             barrier()
-            w = _weights(stages, step % STAGES, scale_byte, WGMMA, BY_WORDS, SM90)
-            x = (
-                stages[2]
-                .index(step % STAGES)
-                .load(layouts.activations(ROWS, BLOCKS, gl.num_warps()))
-            )
-            if BY_WORDS:  # the order in which `unpack_word` leaves a word's eight values
-                x = x.reshape([ROWS, BLOCKS * 4, 2, 4]).permute(0, 1, 3, 2)
-            # Within a slice, name K (pair, block, half): the order that the lanes already have.
-            w = w.reshape([COLUMNS, SLICES, 4, 16, 2]).permute(1, 0, 3, 2, 4)
-            x = x.reshape([ROWS, SLICES, 4, 16, 2]).permute(1, 3, 2, 4, 0)
-            w = gl.convert_layout(w.reshape([SLICES, COLUMNS, 128]), left, assert_trivial=True)
-            x = gl.convert_layout(
-                x.reshape([SLICES, 128, ROWS]), gl.DotOperandLayout(1, mma, 2), assert_trivial=True
-            )
-            total = mma_v2(w, x, total)
+            words, scales = _packed(stages, step % STAGES, scale_byte, WGMMA)
+            x = stages[2].index(step % STAGES)
+            if warp_has_large_scale(scales):
+                total = _mma_step(words, scales, x, total, SM90, False)
+            else:
+                total = _mma_step(words, scales, x, total, SM90, True)
     return total
 
 
 @gluon.jit
-def _weights(
-    stages: gl.tuple,
-    stage: gl.tensor,
-    scale_byte: gl.tensor,
-    WGMMA: gl.constexpr,
-    BY_WORDS: gl.constexpr,
-    SM90: gl.constexpr,
-) -> gl.tensor:
-    """One step's weights in the activations' type: [columns, blocks, 4 words, 4 pairs, 2]."""
-    COLUMNS: gl.constexpr = stages[1].shape[1]
-    BLOCKS: gl.constexpr = stages[1].shape[2]
-    by_byte: gl.constexpr = layouts.code_bytes(COLUMNS, BLOCKS, gl.num_warps(), WGMMA)
-    by_word: gl.constexpr = gl.SliceLayout(3, by_byte)
-    by_block: gl.constexpr = gl.SliceLayout(2, by_word)
-
-    words = stages[0].index(stage).load(layouts.weights(COLUMNS, BLOCKS, 4, gl.num_warps(), WGMMA))
+def _packed(
+    stages: gl.tuple, stage: gl.tensor, scale_byte: gl.tensor, WGMMA: gl.constexpr
+) -> gl.tuple:
+    """One step's codes as [columns, blocks, 4 words], and its scales as [columns, blocks]."""
+    COLUMNS: gl.constexpr = scale_byte.shape[0]
+    BLOCKS: gl.constexpr = scale_byte.shape[1]
+    WARPS: gl.constexpr = gl.num_warps()
+    by_word: gl.constexpr = gl.SliceLayout(3, layouts.code_bytes(COLUMNS, BLOCKS, WARPS, WGMMA))
+    words = stages[0].index(stage).load(layouts.weights(COLUMNS, BLOCKS, 4, WARPS, WGMMA))
     words = gl.convert_layout(words.reshape([COLUMNS, BLOCKS, 4]), by_word, assert_trivial=True)
-    scales = scale_pairs(stages[1].index(stage).load(scale_byte.type.layout), scale_byte)
-    scales = gl.convert_layout(scales, by_block, assert_trivial=True)[:, :, None]
+    byte = scale_byte.reshape([COLUMNS, stages[1].shape[2], BLOCKS // stages[1].shape[2]])
+    scales = stages[1].index(stage).load(gl.SliceLayout(2, byte.type.layout))
+    scales = scale_bytes(scales[:, :, None], byte).reshape([COLUMNS, BLOCKS])
+    return words, gl.convert_layout(scales, gl.SliceLayout(2, by_word), assert_trivial=True)
+
+
+@gluon.jit
+def _by_bytes(
+    words: gl.tensor,
+    scales: gl.tensor,
+    WHOLE_WORDS: gl.constexpr,
+    SM90: gl.constexpr,
+    FOLDED: gl.constexpr,
+) -> gl.tensor:
+    """The weights in K's own order: [columns, blocks, 4 words, 4 pairs, 2]."""
+    by_byte: gl.constexpr = words.type.layout.parent
+    byte = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, by_byte))))
+    words, byte = words[:, :, :, None], byte[None, None, None, :]
+    factors = scale_factors(scales, FOLDED)[:, :, None][:, :, :, None]
+    low, high = unpack_byte(words, byte, factors, WHOLE_WORDS, SM90, FOLDED)
+    return gl.join(low, high)
+
+
+@gluon.jit
+def _mma_step(
+    words: gl.tensor,
+    scales: gl.tensor,
+    shared_x: gl.shared_memory_descriptor,
+    total: gl.tensor,
+    SM90: gl.constexpr,
+    FOLDED: gl.constexpr,
+) -> gl.tensor:
+    SLICES: gl.constexpr = total.shape[0]
+    COLUMNS: gl.constexpr = total.shape[1]
+    ROWS: gl.constexpr = total.shape[2]
+    # That saves an instruction for each pair of weights, and costs one for each pair of x.
+    BY_WORDS: gl.constexpr = COLUMNS * SLICES // gl.num_warps() > ROWS
     if BY_WORDS:
-        w = unpack_word(words, scales, SM90)
+        w = unpack_word(words, scale_factors(scales, FOLDED)[:, :, None], SM90, FOLDED)
     else:
-        byte = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, by_byte))))
-        words, byte, scales = words[:, :, :, None], byte[None, None, None, :], scales[:, :, :, None]
-        low, high = unpack_byte(words, byte, scales, not WGMMA, SM90)
-        w = gl.join(low, high)
-    return w.to(stages[2].dtype)
+        w = _by_bytes(words, scales, True, SM90, FOLDED)
+    w = w.to(shared_x.dtype)
+    x = shared_x.load(layouts.activations(ROWS, SLICES * 4, gl.num_warps()))
+    if BY_WORDS:  # the order in which `unpack_word` leaves a word's eight values
+        x = x.reshape([ROWS, SLICES * 16, 2, 4]).permute(0, 1, 3, 2)
+    # Within a slice, name K (pair, block, half): the order that the lanes already have.
+    w = w.reshape([COLUMNS, SLICES, 4, 16, 2]).permute(1, 0, 3, 2, 4)
+    x = x.reshape([ROWS, SLICES, 4, 16, 2]).permute(1, 3, 2, 4, 0)
+    left: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
+    right: gl.constexpr = gl.DotOperandLayout(1, total.type.layout, 2)
+    w = gl.convert_layout(w.reshape([SLICES, COLUMNS, 128]), left, assert_trivial=True)
+    x = gl.convert_layout(x.reshape([SLICES, 128, ROWS]), right, assert_trivial=True)
+    return mma_v2(w, x, total)
 
 
 @gluon.jit

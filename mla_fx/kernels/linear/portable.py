@@ -7,7 +7,7 @@ from mla_fx.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from mla_fx.kernels.common.unpack import (
     code_value,
     decode_e8m0,
-    scale_pairs,
+    scale_factors,
     table_is_e2m1,
     unpack_byte,
 )
@@ -146,8 +146,8 @@ def _weights(
         words = tl.load(codes + _along_k(a, place, 0), place < blocks * 16, 0).to(tl.int32)
         words, byte = words.reshape(COLUMNS, BLOCKS, 4, 4), 0
     if CUDA_ARCH > 0 and ENTRIES == 0:
-        scale = scale_pairs(scale, 0)[:, :, None, None]
-        low, high = unpack_byte(words, byte, scale, True, CUDA_ARCH >= 90)
+        scale = scale_factors(scale, False)[:, :, None, None]
+        low, high = unpack_byte(words, byte, scale, True, CUDA_ARCH >= 90, False)
     else:
         byte, scale = words >> 8 * byte & 255, decode_e8m0(scale)[:, :, None, None]
         low = code_value(byte, 0, a.table, ENTRIES) * scale

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-SPLITS = (1, 2, 3, 4, 6, 8)
+SPLITS = range(1, 9)
 _MOST_STAGES = 6
 # Beside a narrower weight, reordering the activations takes a share that the model leaves out.
 _LEAST_SPECIALIZED_COLUMNS = 2048
@@ -28,8 +28,14 @@ class Tiling(NamedTuple):
         return batch * -(-rows // self.rows) * -(-columns // self.columns)
 
     @property
+    def padded_columns(self) -> int:
+        return _height(self.columns)
+
+    @property
     def step_bytes(self) -> int:
         """Of shared memory, for one stage of a Gluon kernel."""
+        if self.kernel == "specialized":
+            return self.blocks * (self.columns * 16 + self.padded_columns + self.rows * 64)
         return self.blocks * (self.columns * (16 + 4) + self.rows * 64)
 
     def steps(self, blocks: int) -> int:
@@ -89,7 +95,14 @@ _MMA = ((16, 16, 4), (16, 32, 8), (32, 16, 4), (32, 16, 8), (32, 32, 8), (64, 16
 _MMA_64_ROWS = ((32, 16, 8), (64, 8, 4), (128, 8, 8), (64, 4, 4))
 # rows, columns, blocks, warps
 _WGMMA = ((64, 64, 4, 4), (64, 64, 8, 4), (128, 64, 4, 4), (128, 128, 4, 8), (256, 128, 4, 8))
-_SPECIALIZED = ((64, 128, 8, 8), (128, 128, 4, 8), (128, 192, 4, 12), (256, 128, 4, 8))
+# By rows: columns, blocks. Registers limit the width of the taller ones.
+_SPECIALIZED = {
+    16: ((192, 8), (256, 8)),
+    32: ((128, 8), (192, 8), (256, 8)),
+    64: ((128, 8), (192, 8), (256, 4)),
+    128: ((128, 4), (192, 4)),
+    256: ((128, 4),),
+}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -153,8 +166,11 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
         yield from (Tiling("mma", 64, *tile) for tile in _MMA_64_ROWS)
         if arch == "sm90":
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
-            heights = (tallest := min(_height(rows), 256)), tallest // 2
-            yield from (Tiling("specialized", *tile) for tile in _SPECIALIZED if tile[0] in heights)
+    if arch == "sm90" and rows > 8:
+        tallest = min(_height(rows), 256)
+        for height in (tallest, tallest // 2) if rows > 64 else (tallest,):
+            for columns, blocks in _SPECIALIZED[height]:
+                yield Tiling("specialized", height, columns, blocks, columns // 16)
 
 
 def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> int:

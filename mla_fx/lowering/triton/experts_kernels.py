@@ -13,6 +13,7 @@ from mla_fx.kernels.linear.routing import routing_kernel, weighted_sum_kernel
 from mla_fx.kernels.linear.tilings import Tiling
 from mla_fx.lowering.device import Gpu
 from mla_fx.lowering.experts_problem import ExpertsProblem
+from mla_fx.lowering.layouts import has_aligned_rows
 from mla_fx.lowering.registry import bucket
 from mla_fx.lowering.triton.experts import MOST_SORTED_EXPERTS, weight_order
 from mla_fx.lowering.triton.linear_kernels import Launch, gemm_launch, pdl_launch
@@ -72,6 +73,7 @@ def product_launch(problem: ExpertsProblem, tiling: Tiling, arch: str) -> Launch
     layout = problem.swiglu and problem.swiglu.layout
     has = Features(
         k_strides=order != "k",
+        scale_words=tiling.kernel != "portable" and has_aligned_rows(given.scales, 4),
         routing=True,
         sorted_rows=sorts(problem, tiling),
         gate=layout is not None,

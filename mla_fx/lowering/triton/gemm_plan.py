@@ -21,6 +21,11 @@ class Schedule(NamedTuple):
     tiling: Any
     launches: tuple[Launch, ...]
     sizes: tuple[int, ...]
+    operands: Any = None  # of the specialized kernel
+
+
+def _is_specialized(tiling: Tiling | None) -> bool:
+    return tiling is not None and tiling.kernel == "specialized"
 
 
 class GemmPlan(abc.ABC):
@@ -53,7 +58,10 @@ class GemmPlan(abc.ABC):
     def candidates(self) -> list[Tiling | None]:
         """Only a search needs more than one."""
         count = TILINGS_SEARCHED if self.search else 1
-        found = self.tilings(gluon=True)[:count]
+        found = self.tilings(gluon=True)
+        if not all(map(self._is_usable, filter(_is_specialized, found[:count]))):
+            found = [tiling for tiling in found if not _is_specialized(tiling)]
+        found = found[:count]
         return list(found if all(map(self._is_usable, found)) else self.tilings(False)[:count])
 
     def prepare(self, tiling: Tiling | None) -> Schedule:
@@ -87,7 +95,8 @@ class GemmPlan(abc.ABC):
             trials.require_agreement(*(plan.launch(plan.prepare(t), call) for t in both))
 
         name = f"the Gluon kernel for {self.name} ({tiling.kernel})"
-        subject = trials.Subject(name, "the portable one", "linear")
+        stand_in = "pipelined" if _is_specialized(tiling) else "portable"
+        subject = trials.Subject(name, f"the {stand_in} one", "linear")
         place = trials.Place(self.device, self.gpu.arch)
         return trials.tuned(subject, place, trial, lambda: self.prepare(tiling)) is not None
 

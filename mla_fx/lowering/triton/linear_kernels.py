@@ -7,14 +7,17 @@ import torch
 
 from mla_fx.formats import BLOCK
 from mla_fx.kernels.common.launch import Value, compiled, pointer
-from mla_fx.kernels.linear.arguments import Arguments
+from mla_fx.kernels.linear.arguments import Arguments, Features
 from mla_fx.kernels.linear.portable import add_splits_kernel, dequantize_kernel, portable_kernel
+from mla_fx.kernels.linear.reordering import reorder_kernel
 from mla_fx.kernels.linear.tilings import Shape, Tiling, tilings
 from mla_fx.lowering.device import Gpu, cuda_arch
+from mla_fx.lowering.layouts import has_aligned_rows
 from mla_fx.lowering.linear_problem import LinearProblem
 from mla_fx.lowering.registry import bucket
 
 _SUM_COLUMNS = 512
+_SUM_ROWS = 8  # of the specialized kernel's fragments
 _DEQUANTIZE = Tiling("portable", rows=8 * BLOCK, columns=16, blocks=8, warps=4)
 
 
@@ -37,17 +40,35 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     p, t = problem, tiling
     declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
     grid = t.ctas(p.batch, p.rows, p.columns), t.splits
-    return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
+    if t.kernel != "specialized":
+        scale_words = t.kernel != "portable" and has_aligned_rows(p.scales, 4)
+        declared = declared._replace(has=Features(scale_words=scale_words))
+        return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
+
+    from mla_fx.kernels.linear.specialized import specialized_kernel
+
+    # Every thread starts with `each` registers, and the copying warp's group hands on all but 40.
+    groups = t.columns // 64
+    each = 512 // (groups + 1) // 8 * 8
+    registers = each + (each - 40) // groups // 8 * 8
+    constants = groups, t.blocks // 4, t.stages, _entries(p), t.splits > 1, registers
+    options = {"num_warps": 4, "maxnreg": each, **_pdl_option(arch)}
+    arguments = declared, *specialized_operands(p, t).declare()
+    return _launch(specialized_kernel, arguments, constants, grid, p.device, arch, options)
+
+
+def specialized_operands(problem: LinearProblem, tiling: Tiling) -> Any:
+    from mla_fx.lowering.triton.linear_operands import Operands  # which imports Gluon
+
+    return Operands(problem, tiling)
 
 
 def reorder_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
-    """It precedes the specialized kernel. Each CTA writes [16, 128] values."""
-    from mla_fx.kernels.linear.specialized import reorder_kernel
-
-    p, t = problem, tiling
-    declared, slices = _declare(p, p.x.dtype, bias=False), t.splits * t.blocks // 4
-    grid = p.batch * -(-p.rows // t.rows) * t.rows // 16 * t.steps(p.depth // BLOCK) * slices, 1
-    return pdl_launch(reorder_kernel, (declared,), (t.rows, slices), grid, p.device, arch)
+    """It precedes the specialized kernel."""
+    p, operands = problem, specialized_operands(problem, tiling)
+    unused = dict.fromkeys(("bias", "table", "out"))
+    declared = _declare(p, p.out_dtype)._replace(**unused), operands.declare()[0]
+    return pdl_launch(reorder_kernel, declared, (), (operands.reorder_ctas, 1), p.device, arch)
 
 
 def gemm_launch(
@@ -64,19 +85,6 @@ def gemm_launch(
         constants += (arch == "interpreter",)
         options["num_stages"] = t.stages
         return _launch(portable_kernel, (declared,), constants, grid, device, arch, options)
-
-    if t.kernel == "specialized":
-        from mla_fx.kernels.linear.specialized import specialized_kernel
-
-        # Every thread starts with `each` registers, and those that copy hand on what they spare.
-        groups = t.columns // 64
-        each = 512 // (groups + 1) // 8 * 8
-        spared = each - (56 if t.blocks == 4 else 72)
-        registers = each + spared // groups // 8 * 8
-        constants = t.rows, groups, t.blocks, t.stages, table_entries, registers
-        options |= {"maxnreg": each, "num_warps": 4}
-        arguments = declared, declared.x
-        return _launch(specialized_kernel, arguments, constants, grid, device, arch, options)
 
     from mla_fx.kernels.linear.pipelined import pipelined_kernel
 
@@ -101,9 +109,20 @@ def pdl_launch(
     return _launch(function, declared, (*constants, _has_pdl(arch)), grid, device, arch, options)
 
 
-def sum_launch(problem: LinearProblem, splits: int, arch: str) -> Launch:
+def partial_sums(problem: LinearProblem, tiling: Tiling) -> int:
+    """How many the splits write. The specialized kernel's fragments pad the rows and columns."""
     p = problem
+    return tiling.splits * p.batch * (p.rows + -p.rows % 8) * (p.columns + -p.columns % 64)
+
+
+def sum_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
+    p, splits = problem, tiling.splits
     declared = _declare(p, p.out_dtype), pointer(torch.float32, 16)
+    if tiling.kernel == "specialized":
+        from mla_fx.kernels.linear.fragments import add_fragments_kernel
+
+        grid = p.batch * -(-p.rows // _SUM_ROWS) * -(-p.columns // 64), 1
+        return pdl_launch(add_fragments_kernel, declared, (splits, _SUM_ROWS), grid, p.device, arch)
     grid = p.batch * p.rows * -(-p.columns // _SUM_COLUMNS), 1
     return pdl_launch(add_splits_kernel, declared, (splits, _SUM_COLUMNS), grid, p.device, arch)
 

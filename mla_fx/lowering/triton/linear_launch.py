@@ -59,11 +59,13 @@ class Plan(GemmPlan):
             return Schedule(tiling, (linear_kernels.dequantize_launch(p, arch),), sizes)
         launches = [linear_kernels.product_launch(p, tiling, arch)]
         if tiling.splits > 1:
-            launches.append(linear_kernels.sum_launch(p, tiling.splits, arch))
+            launches.append(linear_kernels.sum_launch(p, tiling, arch))
+        operands = None
         if tiling.kernel == "specialized":
             launches.append(linear_kernels.reorder_launch(p, tiling, arch))
+            operands = linear_kernels.specialized_operands(p, tiling)
         sizes = p.batch, p.rows, p.columns, p.depth, tiling.steps(p.depth // BLOCK)
-        return Schedule(tiling, tuple(launches), sizes)
+        return Schedule(tiling, tuple(launches), sizes, operands)
 
     def run(self, call: LinearCall) -> Tensor:
         return torch_executor.run(self.problem, call) if self.is_empty else super().run(call)
@@ -97,13 +99,14 @@ class Plan(GemmPlan):
             weight = start(0, x.new_empty(*codes.shape[:-1], p.depth))
             rows = x.reshape(p.batch, p.rows, p.depth)
             return torch_executor.vendor_product(rows, weight, bias).view(self.out_shape)
-        out, more = self.new_out(), []
-        if schedule.tiling.kernel == "specialized":
-            reordered = start(-1, x.new_empty(schedule.launches[-1].grid[0], 16, 128))
-            more = self.pointers(reordered)
+        out, more = self.new_out(), ()
+        if (operands := schedule.operands) is not None:
+            workspace = codes.new_empty(operands.workspace_bytes, dtype=torch.uint8)
+            more = operands.at(workspace.data_ptr(), codes.data_ptr(), codes_strides)
+            start(-1, out, more[0])
         if schedule.tiling.splits == 1:
             return start(0, out, *more)
-        size = schedule.tiling.splits * p.batch * p.rows * p.columns
+        size = linear_kernels.partial_sums(p, schedule.tiling)
         partials = start(0, torch.empty(size, dtype=torch.float32, device=p.device), *more)
         return start(1, out, *self.pointers(partials))
 
@@ -120,6 +123,7 @@ def trial_operands(
     x = torch.randn(rows, blocks * BLOCK, generator=dice).bfloat16()
     codes = torch.randint(256, (columns, blocks * BLOCK // 2), generator=dice, dtype=torch.uint8)
     scales = torch.randint(121, 128, (columns, blocks), generator=dice, dtype=torch.uint8)
+    scales[0, 0] = 130  # too large to fold
     return x.to(device), codes.to(device), scales.to(device)
 
 

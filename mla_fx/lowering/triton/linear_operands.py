@@ -1,0 +1,82 @@
+"""What the specialized kernel reads: a workspace of reordered copies, and tensor descriptors."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from mla_fx.formats import BLOCK
+from mla_fx.kernels.common.launch import Value, pointer
+from mla_fx.kernels.linear.reordering import CHUNK, STRIP, Reordered
+from mla_fx.kernels.linear.tilings import Tiling
+from mla_fx.lowering.linear_problem import LinearProblem
+
+
+class _Address(NamedTuple):
+    """Stands for a tensor in a descriptor, which then keeps no memory alive."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class _Box(NamedTuple):
+    """What one copy moves."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    swizzle: int  # bytes
+
+    def layout(self) -> Any:
+        return gl.NVMMASharedLayout(self.swizzle, 8 * self.dtype.itemsize, len(self.shape))
+
+    def declare(self) -> Value:
+        element = pointer(self.dtype, 16).type.removeprefix("*")
+        return Value(f"tensordesc<{element}{list(self.shape)},{self.layout()!r}>")
+
+
+@functools.lru_cache(maxsize=4096)
+def _descriptor(box: _Box, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """Checking one takes longer than a launch, and addresses recur."""
+    base = _Address(address, box.dtype)
+    return TensorDescriptor(base, list(shape), [*strides, 1], list(box.shape), box.layout())
+
+
+class Operands:
+    def __init__(self, problem: LinearProblem, tiling: Tiling) -> None:
+        p, t, strip = problem, tiling, STRIP.value
+        self.slices = slices = t.splits * t.steps(p.depth // BLOCK) * t.blocks // 4
+        strips = -(-p.columns // strip)
+        scale_ctas = p.batch * strips * -(-slices // CHUNK.value)
+        self.reorder_ctas = scale_ctas + p.batch * -(-p.rows // strip) * slices
+        self.boxes = (
+            _Box(p.x.dtype, (t.rows, 128), 128),
+            _Box(torch.int32, (1, 64, 16), 64),
+            _Box(torch.int32, (1, t.padded_columns), 0),
+        )
+        self.x_shape = p.batch * p.rows, slices * 128
+        self.codes_shape = p.batch, p.columns, p.depth // 8
+        self.scales_shape = p.batch * slices, strips * strip
+        self.scales_start = 2 * self.x_shape[0] * self.x_shape[1]
+        self.large_start = self.scales_start + 4 * self.scales_shape[0] * self.scales_shape[1]
+        self.workspace_bytes = self.large_start + 4 * scale_ctas
+
+    def declare(self) -> tuple:
+        """`Reordered`, then the descriptors."""
+        words = pointer(torch.int32, 16)
+        reordered = Reordered(pointer(self.boxes[0].dtype, 16), words, words, Value("i32"))
+        return reordered, *(box.declare() for box in self.boxes)
+
+    def at(self, workspace: int, codes: int, codes_strides: tuple[int, int]) -> tuple:
+        """The arguments that `declare` describes, for these addresses."""
+        scales, word_strides = workspace + self.scales_start, tuple(n // 4 for n in codes_strides)
+        return (
+            (workspace, scales, workspace + self.large_start, self.slices),
+            _descriptor(self.boxes[0], workspace, self.x_shape, self.x_shape[1:]),
+            _descriptor(self.boxes[1], codes, self.codes_shape, word_strides),
+            _descriptor(self.boxes[2], scales, self.scales_shape, self.scales_shape[1:]),
+        )
