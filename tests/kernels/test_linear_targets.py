@@ -81,7 +81,7 @@ def test_activations_are_reordered_only_for_a_large_weight():
         return tilings(Shape(*shape), *TARGETS["sm90"], 2, True)[0].kernel
 
     assert kernel(1, 128, 8192, 256) == "specialized"
-    assert kernel(32, 256, 128, 224) == kernel(1, 64, 7168, 64) == "wgmma"
+    assert "specialized" not in (kernel(32, 256, 128, 224), kernel(1, 64, 2048, 64))
 
 
 def compile_for(gpu):
@@ -105,7 +105,9 @@ def compile_for(gpu):
             yield kernels.product_launch(problem, tiling, gpu.arch)
         for tiling in specialized:
             yield kernels.reorder_launch(problem, tiling, gpu.arch)
-    yield kernels.sum_launch(problem, 4, gpu.arch)
+            yield kernels.product_launch(problem, tiling._replace(splits=2), gpu.arch)
+            yield kernels.sum_launch(problem, tiling._replace(splits=2), gpu.arch)
+    yield kernels.sum_launch(problem, found[0]._replace(splits=4), gpu.arch)
     yield kernels.dequantize_launch(problem, gpu.arch)
     yield quantize_launch(empty(64, 64, dtype=torch.bfloat16), "even", gpu.arch)
 

@@ -17,11 +17,14 @@ from mla_fx.kernels.common import (
     launch,
     trials,
 )
-from mla_fx.lowering.device import gpu
+from mla_fx.lowering.device import Gpu, gpu
+from mla_fx.lowering.linear_problem import describe
 from mla_fx.lowering.triton import (
     attention_kernels,
     attention_plan,
+    linear_launch,
 )
+from mla_fx.ops.linear_call import LinearCall
 from tests import expert_cases
 from tests.attention_cases import BF16, FP8, MXFP4, check, make_call
 from tests.kernels import test_expert_kernels
@@ -138,6 +141,22 @@ def test_todays_linear_kernels_pass(rows, kernel, hopper):
     with preferring(kernel):
         assert_right(*operands(rows, 3072, 512, device="cuda"))
     assert [*trials._failures.values()] == [""] * 3
+
+
+def test_the_pipelined_kernel_stands_in_for_the_specialized_one(monkeypatch):
+    def try_it(plan, tiling):
+        if tiling.kernel == "specialized":
+            fail()
+        return plan, None
+
+    monkeypatch.setattr(linear_launch.Plan, "trial_call", try_it)
+    for name in "prepare", "launch":
+        monkeypatch.setattr(linear_launch.Plan, name, lambda *_: torch.ones(1))
+    problem = describe(LinearCall(*operands(128, 8192, 4096)))
+    plan = linear_launch.Plan(problem, Gpu("sm90", 132, 227 * 1024), search=False)
+    assert plan.tilings(gluon=True)[0].kernel == "specialized"
+    with pytest.warns(UserWarning, match="so the pipelined one takes its place"):
+        assert plan.candidates()[0].kernel == "wgmma"
 
 
 @pytest.mark.gpu

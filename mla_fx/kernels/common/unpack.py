@@ -6,8 +6,8 @@ The `decode` functions are portable. Those in PTX give the same bits, two values
 import triton
 import triton.language as tl
 
-# Below this byte, bf16 holds a scale times 2 ** 126. So `FOLDED`, one product unpacks and scales.
-LEAST_LARGE_SCALE = tl.constexpr(128)
+# Without this bit, bf16 holds a scale times 2 ** 126. So `FOLDED`, one product unpacks and scales.
+LARGE_SCALE_BIT = tl.constexpr(128)
 
 
 @triton.jit
@@ -176,43 +176,44 @@ def _unpack_pair(masked: bool, sm90: bool, folded: bool) -> str:
 
 
 @triton.jit
-def _integers(ptx: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple) -> tl.tensor:
-    return tl.inline_asm_elementwise(ptx, constraints, operands, tl.int32, is_pure=True, pack=1)
+def scale_pairs(words: tl.tensor, byte: tl.tensor) -> tl.tensor:
+    """Byte `byte` of each word, in both halves of an int32."""
+    operands = words, byte * 0x0101 + 0x4040
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, 0, $2;", "=r,r,r", operands, tl.int32, True, 1
+    )
 
 
 @triton.jit
-def scale_bytes(words: tl.tensor, byte: tl.tensor) -> tl.tensor:
-    """Byte `byte` of each word."""
-    return _integers("prmt.b32 $0, $1, 0, $2;", "=r,r,r", (words, byte + 0x4440))
-
-
-@triton.jit
-def scale_factors(scales: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
-    """E8M0 bytes as bf16, in both halves of an int32."""
+def scale_factors(pairs: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
+    """The result of `scale_pairs` as bf16."""
     if FOLDED:
-        factors = (scales + 126) * 0x00800080
+        factors = (pairs + 126 * 0x00010001) << 7
     else:  # the maximum makes byte 0 2 ** -127, and s * 0 + s makes byte 255's infinity NaN
-        factors = _integers(
+        factors = tl.inline_asm_elementwise(
             """{ .reg .b32 s, least, zero; mov.b32 least, 0x00400040; mov.b32 zero, 0;
-            max.bf16x2 s, $1, least; fma.rn.bf16x2 $0, s, zero, s; }""",
+            shl.b32 s, $1, 7; max.bf16x2 s, s, least; fma.rn.bf16x2 $0, s, zero, s; }""",
             "=r,r",
-            (scales * 0x00800080,),
+            [pairs],
+            tl.int32,
+            is_pure=True,
+            pack=1,
         )
     return factors
 
 
 @triton.jit
-def warp_has_large_scale(scales: tl.tensor) -> tl.tensor:
+def warp_has_large_scale(pairs: tl.tensor) -> tl.tensor:
     """A scalar that differs between warps, so what depends on it must hold no barrier.
 
     Triton's reductions would join all warps. These three statements share one scope instead.
     """
     opening: tl.constexpr = "{ .reg .b32 bits; .reg .pred large; mov.b32 bits, 0; // $0"
     tl.inline_asm_elementwise(opening, "=r", [], tl.int32, False, 1)
-    tl.inline_asm_elementwise("or.b32 bits, bits, $1; // $0", "=r,r", [scales], tl.int32, False, 1)
-    closing: tl.constexpr = """setp.ge.u32 large, bits, $1; vote.sync.any.pred large, large, -1;
-        selp.b32 $0, 1, 0, large; }"""
-    return tl.inline_asm_elementwise(closing, "=r,r", [LEAST_LARGE_SCALE], tl.int32, False, 1) != 0
+    tl.inline_asm_elementwise("or.b32 bits, bits, $1; // $0", "=r,r", [pairs], tl.int32, False, 1)
+    closing: tl.constexpr = """and.b32 bits, bits, $1; setp.ne.u32 large, bits, 0;
+        vote.sync.any.pred large, large, -1; selp.b32 $0, 1, 0, large; }"""
+    return tl.inline_asm_elementwise(closing, "=r,r", [LARGE_SCALE_BIT], tl.int32, False, 1) != 0
 
 
 @triton.jit

@@ -19,8 +19,8 @@ from mla_fx.kernels.common.renames import async_load, barrier
 from mla_fx.kernels.common.unpack import (
     code_value,
     decode_e8m0,
-    scale_bytes,
     scale_factors,
+    scale_pairs,
     table_is_e2m1,
     unpack_byte,
     unpack_word,
@@ -236,7 +236,7 @@ def _packed(
     words = gl.convert_layout(words.reshape([COLUMNS, BLOCKS, 4]), by_word, assert_trivial=True)
     byte = scale_byte.reshape([COLUMNS, stages[1].shape[2], BLOCKS // stages[1].shape[2]])
     scales = stages[1].index(stage).load(gl.SliceLayout(2, byte.type.layout))
-    scales = scale_bytes(scales[:, :, None], byte).reshape([COLUMNS, BLOCKS])
+    scales = scale_pairs(scales[:, :, None], byte).reshape([COLUMNS, BLOCKS])
     return words, gl.convert_layout(scales, gl.SliceLayout(2, by_word), assert_trivial=True)
 
 

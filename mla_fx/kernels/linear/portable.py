@@ -8,6 +8,7 @@ from mla_fx.kernels.common.unpack import (
     code_value,
     decode_e8m0,
     scale_factors,
+    scale_pairs,
     table_is_e2m1,
     unpack_byte,
 )
@@ -19,6 +20,7 @@ from mla_fx.kernels.linear.tiles import (
     load_bias,
     locate_routed_tile,
     locate_tile,
+    matrix_of,
     packed_rows_of,
     rows_of,
     store_tile,
@@ -146,7 +148,7 @@ def _weights(
         words = tl.load(codes + _along_k(a, place, 0), place < blocks * 16, 0).to(tl.int32)
         words, byte = words.reshape(COLUMNS, BLOCKS, 4, 4), 0
     if CUDA_ARCH > 0 and ENTRIES == 0:
-        scale = scale_factors(scale, False)[:, :, None, None]
+        scale = scale_factors(scale_pairs(scale, 0), False)[:, :, None, None]
         low, high = unpack_byte(words, byte, scale, True, CUDA_ARCH >= 90, False)
     else:
         byte, scale = words >> 8 * byte & 255, decode_e8m0(scale)[:, :, None, None]
@@ -180,16 +182,19 @@ def add_splits_kernel(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Adds the float32 sums of the splits of K in order, so that every run gives the same bits."""
-    tile, column = locate_tile(a, 1, COLUMNS), tl.arange(0, COLUMNS)
+    """Adds the float32 sums of the splits of K in order, so that every run gives the same bits.
+
+    Only small products are split, so 32 bits hold their offsets.
+    """
+    row, column = tl.program_id(0), tl.arange(0, COLUMNS)
+    tile = Tile(matrix_of(a, row, a.rows)[0], 0, tl.program_id(1) * COLUMNS, 0, True)
+    inside = tile.first_column + column < a.columns
+    place = row * a.columns + tile.first_column + column
     if PDL:
         pdl_wait()
         pdl_launch_dependents()
-    total = tl.zeros([COLUMNS], tl.float32)
-    for split in tl.static_range(SPLITS):
-        start = ((split * a.batch + tile.matrix) * a.rows + tile.first_row) * a.columns
-        place = tile.first_column + column
-        total += tl.load(partials + start + place, place < a.columns, 0.0)
-    # Triton 3.9's interpreter cannot join a scalar mask to a vector.
-    row = rows_of(a, tile, tl.zeros_like(column))
-    store_tile(a, tile, total + load_bias(a, tile, column), row, column)
+    bias = load_bias(a, tile, column)
+    total = tl.load(partials + place, inside)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(partials + split * a.batch * a.rows * a.columns + place, inside)
+    tl.store(a.out + place, (total + bias).to(a.out.dtype.element_ty), inside)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from mla_fx.kernels.common.mbarriers import mbarriers
 from mla_fx.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from mla_fx.kernels.common.renames import barrier
-from mla_fx.kernels.common.unpack import scale_bytes, scale_factors, table_is_e2m1, unpack_word
+from mla_fx.kernels.common.unpack import scale_factors, scale_pairs, table_is_e2m1, unpack_word
 from mla_fx.kernels.linear import layouts
 from mla_fx.kernels.linear.arguments import Arguments
 from mla_fx.kernels.linear.fragments import store_fragments
@@ -144,16 +144,17 @@ def _multiply(
     if ENTRIES > 0:
         table = gl.load(a.table + in_every_warp(ENTRIES))
         is_e2m1 = table_is_e2m1(table, in_every_warp(ENTRIES), ENTRIES)
-    pdl_wait()
     if _has_large_scale(a, reordered, tile):
         total = _product(tile, stages, group, False)
     else:
         total = _product(tile, stages, group, True)
     pdl_launch_dependents()
+    if a.bias is not None:
+        total += bias
     if ENTRIES == 0:  # noqa: SIM114  # decided at compile time, and the next test at run time
-        _store(a, tile, total + bias, SPLIT)
+        _store(a, tile, total, SPLIT)
     elif is_e2m1:
-        _store(a, tile, total + bias, SPLIT)
+        _store(a, tile, total, SPLIT)
     else:
         _redo_by_table(a, tile, stages, ENTRIES, SPLIT)
 
@@ -166,6 +167,7 @@ def _has_large_scale(a: Arguments, reordered: Reordered, tile: Tile) -> gl.tenso
     found = in_every_warp(32) * 0
     for start in range(first * chunks, end, 32):
         place = start + in_every_warp(32)
+        pdl_wait()  # in the loop, or ptxas would wait before all that precedes it
         found |= gl.load(large + place, place < end, 0)
     return gl.max(found, 0) > 0
 
@@ -206,7 +208,7 @@ def _weights(
     words = gl.convert_layout(words, by_word, assert_trivial=True)
     scales = stages.scales.index(slot).slice(group * 64, 64, 1).load(layouts.scale_row())
     scales = gl.convert_layout(scales.reshape([64]), gl.SliceLayout(1, by_block), True)
-    scales = scale_factors(scale_bytes(scales[:, None], indices(64, 4, by_block)[1]), FOLDED)
+    scales = scale_factors(scale_pairs(scales[:, None], indices(64, 4, by_block)[1]), FOLDED)
     w = unpack_word(words, scales[:, :, None], True, FOLDED).to(stages.x.dtype)
     return w.reshape([64, 4, 16, 2]).permute(0, 2, 1, 3).reshape([64, 128])
 

@@ -33,6 +33,15 @@ def locate_tile(a: Arguments, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tile
 
 
 @triton.jit
+def matrix_of(a: Arguments, number: tl.tensor, each: tl.tensor) -> tl.tuple:
+    """The quotient and remainder, where every matrix has `each`. Small kernels feel a division."""
+    matrix = number * 0
+    if a.batch > 1:
+        matrix = number // each
+    return matrix, number - matrix * each
+
+
+@triton.jit
 def locate_routed_tile(a: Arguments, row: tl.tensor, COLUMNS: tl.constexpr) -> Tile:
     """`row` counts a tile's rows. Neighbouring CTAs share a tile of rows."""
     ROWS: tl.constexpr = row.shape[0]

@@ -2,14 +2,11 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 SPLITS = range(1, 9)
 _MOST_STAGES = 6
-# Beside a narrower weight, reordering the activations takes a share that the model leaves out.
-_LEAST_SPECIALIZED_COLUMNS = 2048
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 _EPILOGUE_BYTES = 34  # of the specialized kernel, for each column: a transpose, and barriers
 
@@ -67,27 +64,33 @@ class Work(NamedTuple):
     specialized_weights: float = 0
     specialized_products: float = 0
     specialized_results: float = 0
+    tall_products: float = 0  # those past a tile's 64th row, which unpacking no longer hides
+    paired_weights: float = 0  # those that only two warp groups unpack
     reorders: float = 0  # kernels that put the activations in the specialized kernel's order
+    reordered_values: float = 0  # millions, of all SMs
 
 
 # From `python -m benchmarks.fit_tilings` on an H200.
 MICROSECONDS = Work(
-    mma_weights=18.4,
-    wgmma_weights=22.4,
-    exposed_weights=2.8,
-    activations=3.51,
-    mma_products=0.519,
-    wgmma_products=0.329,
-    results=0.05,
-    steps=0.139,
-    waves=1.49,
-    second_kernels=1.13,
-    split_sums=1.51,
-    launches=0.256,
-    specialized_weights=24.3,
-    specialized_products=0.23,
-    specialized_results=0.0671,
-    reorders=1.72,
+    mma_weights=13.5,
+    wgmma_weights=14.4,
+    exposed_weights=3.68,
+    activations=6.1,
+    mma_products=0.467,
+    wgmma_products=0.277,
+    results=0.102,
+    steps=0.173,
+    waves=1.64,
+    second_kernels=1.4,
+    split_sums=1.54,
+    launches=-0.173,
+    specialized_weights=19.7,
+    specialized_products=0.115,
+    specialized_results=0.0695,
+    tall_products=0.0988,
+    paired_weights=2.43,
+    reorders=2.01,
+    reordered_values=0.581,
 )
 
 # columns, blocks, warps
@@ -120,8 +123,6 @@ def tilings(
             found.append(tiling._replace(stages=stages))
 
     def microseconds(tiling: Tiling) -> float:
-        if tiling.kernel == "specialized" and shape.columns < _LEAST_SPECIALIZED_COLUMNS:
-            return math.inf
         work = work_of(tiling, shape, multiprocessors, shared_memory)
         return sum(amount * rate for amount, rate in zip(work, MICROSECONDS, strict=True))
 
@@ -202,7 +203,10 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
             specialized_weights=weights,
             specialized_products=weights * t.rows,
             specialized_results=results,
+            tall_products=weights * max(t.rows - 64, 0),
+            paired_weights=weights * (t.warps == 8),
             reorders=1,
+            reordered_values=shape.batch * shape.rows * shape.blocks * 32 / 1e6,
         )
     return of_any_kernel._replace(
         mma_weights=weights * (not wgmma),

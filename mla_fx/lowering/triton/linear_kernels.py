@@ -16,8 +16,7 @@ from mla_fx.lowering.layouts import has_aligned_rows
 from mla_fx.lowering.linear_problem import LinearProblem
 from mla_fx.lowering.registry import bucket
 
-_SUM_COLUMNS = 512
-_SUM_ROWS = 8  # of the specialized kernel's fragments
+_SUM_COLUMNS = 1024
 _DEQUANTIZE = Tiling("portable", rows=8 * BLOCK, columns=16, blocks=8, warps=4)
 
 
@@ -40,9 +39,9 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     p, t = problem, tiling
     declared = _declare(p, p.out_dtype) if t.splits == 1 else _declare(p, torch.float32, bias=False)
     grid = t.ctas(p.batch, p.rows, p.columns), t.splits
+    if t.kernel in ("mma", "wgmma"):
+        declared = declared._replace(has=_features(p))
     if t.kernel != "specialized":
-        scale_words = t.kernel != "portable" and has_aligned_rows(p.scales, 4)
-        declared = declared._replace(has=Features(scale_words=scale_words))
         return gemm_launch(declared, t, _entries(p), grid, p.device, arch)
 
     from mla_fx.kernels.linear.specialized import specialized_kernel
@@ -67,7 +66,7 @@ def reorder_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     """It precedes the specialized kernel."""
     p, operands = problem, specialized_operands(problem, tiling)
     unused = dict.fromkeys(("bias", "table", "out"))
-    declared = _declare(p, p.out_dtype)._replace(**unused), operands.declare()[0]
+    declared = _declare(p, p.out_dtype)._replace(has=_features(p), **unused), operands.declare()[0]
     return pdl_launch(reorder_kernel, declared, (), (operands.reorder_ctas, 1), p.device, arch)
 
 
@@ -121,9 +120,9 @@ def sum_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     if tiling.kernel == "specialized":
         from mla_fx.kernels.linear.fragments import add_fragments_kernel
 
-        grid = p.batch * -(-p.rows // _SUM_ROWS) * -(-p.columns // 64), 1
-        return pdl_launch(add_fragments_kernel, declared, (splits, _SUM_ROWS), grid, p.device, arch)
-    grid = p.batch * p.rows * -(-p.columns // _SUM_COLUMNS), 1
+        grid = p.batch * -(-p.rows // 8), -(-p.columns // 128)
+        return pdl_launch(add_fragments_kernel, declared, (splits, 128), grid, p.device, arch)
+    grid = p.batch * p.rows, -(-p.columns // _SUM_COLUMNS)
     return pdl_launch(add_splits_kernel, declared, (splits, _SUM_COLUMNS), grid, p.device, arch)
 
 
@@ -132,6 +131,10 @@ def dequantize_launch(problem: LinearProblem, arch: str) -> Launch:
     grid = t.ctas(p.batch, p.depth, p.columns), 1
     declared, constants = (_declare(p, p.x.dtype, bias=False),), (t.columns, t.blocks, _entries(p))
     return _launch(dequantize_kernel, declared, constants, grid, p.device, arch, {})
+
+
+def _features(problem: LinearProblem) -> Features:
+    return Features(scale_words=has_aligned_rows(problem.scales, 4))
 
 
 def _entries(problem: LinearProblem) -> int:

@@ -73,7 +73,8 @@ class Operands:
 
     def at(self, workspace: int, codes: int, codes_strides: tuple[int, int]) -> tuple:
         """The arguments that `declare` describes, for these addresses."""
-        scales, word_strides = workspace + self.scales_start, tuple(n // 4 for n in codes_strides)
+        scales = workspace + self.scales_start
+        word_strides = codes_strides[0] // 4, codes_strides[1] // 4
         return (
             (workspace, scales, workspace + self.large_start, self.slices),
             _descriptor(self.boxes[0], workspace, self.x_shape, self.x_shape[1:]),
