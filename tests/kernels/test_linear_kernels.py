@@ -141,10 +141,9 @@ def test_scales_far_from_one(exponent, device):
 @pytest.mark.parametrize("rows", [5, 14, 70])
 @pytest.mark.parametrize("byte", [128, 129, 200])
 def test_one_large_scale_among_small_ones(rows, byte, device, either_kernel):
-    """Each column has it in another block, and must leave the kernels' shorter way for it."""
-    x, codes, scales = (
-        operands(rows, 2100, 4608, device=device) if device == "cuda" else operands(rows, 140, 256)
-    )
+    """Wherever it lies, the kernels must notice that it is too large to fold."""
+    columns, depth = (2100, 4608) if device == "cuda" else (140, 256)
+    x, codes, scales = operands(rows, columns, depth, device=device)
     for column in range(0, len(scales), 67):
         scales[column, column * 37 % scales.shape[1]] = byte
     want = reference(x, codes, scales)

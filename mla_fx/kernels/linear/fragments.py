@@ -1,6 +1,7 @@
 """The specialized kernel's sums over a split of K, stored in the order that its threads hold them.
 
 A fragment is 64 columns of 8 rows. They lie as [splits, batch, rows / 8, columns / 64, 512].
+Only small products are split, so 32 bits hold the offsets.
 """
 
 import triton
@@ -53,9 +54,5 @@ def add_fragments_kernel(
         total += tl.load(partials + split * a.batch * down * across * 512, place < across * 512)
     total = total.reshape(COLUMNS // 16, 8, 4, 2, 2).permute(2, 4, 0, 3, 1).reshape(8, COLUMNS)
     column += tile.first_column
-    total = (total + bias).to(a.out.dtype.element_ty)
-    tl.store(
-        a.out + (matrix * a.rows + row) * a.columns + column,
-        total,
-        (row < a.rows) & (column < a.columns),
-    )
+    out = a.out + (matrix * a.rows + row) * a.columns + column
+    tl.store(out, (total + bias).to(a.out.dtype.element_ty), (row < a.rows) & (column < a.columns))

@@ -87,8 +87,9 @@ def pipelined_kernel(
     if a.has.routing:
         if not tile.is_needed:  # only now, so that the tile's expert and rows were loaded together
             return
-    elif SM90:
-        pdl_wait()
+    elif SM90:  # noqa: SIM102  # decided at compile time
+        if tile.first_column < a.columns:  # always, but it keeps ptxas from waiting first
+            pdl_wait()
     # Small loads go first. Behind the copies, they would wait until every stage had arrived.
     bias = load_bias(a, tile, column)
     if ENTRIES > 0:

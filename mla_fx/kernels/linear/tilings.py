@@ -66,31 +66,31 @@ class Work(NamedTuple):
     specialized_results: float = 0
     tall_products: float = 0  # those past a tile's 64th row, which unpacking no longer hides
     paired_weights: float = 0  # those that only two warp groups unpack
-    reorders: float = 0  # kernels that put the activations in the specialized kernel's order
+    reorders: float = 0  # kernels that copy activations and scales for the specialized kernel
     reordered_values: float = 0  # millions, of all SMs
 
 
 # From `python -m benchmarks.fit_tilings` on an H200.
 MICROSECONDS = Work(
     mma_weights=13.5,
-    wgmma_weights=14.4,
-    exposed_weights=3.68,
-    activations=6.1,
-    mma_products=0.467,
-    wgmma_products=0.277,
-    results=0.102,
-    steps=0.173,
-    waves=1.64,
-    second_kernels=1.4,
-    split_sums=1.54,
-    launches=-0.173,
-    specialized_weights=19.7,
-    specialized_products=0.115,
-    specialized_results=0.0695,
-    tall_products=0.0988,
-    paired_weights=2.43,
-    reorders=2.01,
-    reordered_values=0.581,
+    wgmma_weights=15.6,
+    exposed_weights=3.02,
+    activations=5.3,
+    mma_products=0.468,
+    wgmma_products=0.279,
+    results=0.109,
+    steps=0.171,
+    waves=1.44,
+    second_kernels=1.33,
+    split_sums=1.65,
+    launches=0.00945,
+    specialized_weights=19.4,
+    specialized_products=0.105,
+    specialized_results=0.0103,
+    tall_products=0.126,
+    paired_weights=2.91,
+    reorders=1.58,
+    reordered_values=0.684,
 )
 
 # columns, blocks, warps
