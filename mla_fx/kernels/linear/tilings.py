@@ -2,14 +2,11 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-SPLITS = (1, 2, 3, 4, 6, 8)
+SPLITS = range(1, 9)
 _MOST_STAGES = 6
-# Beside a narrower weight, reordering the activations takes a share that the model leaves out.
-_LEAST_SPECIALIZED_COLUMNS = 2048
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 _EPILOGUE_BYTES = 34  # of the specialized kernel, for each column: a transpose, and barriers
 
@@ -28,8 +25,14 @@ class Tiling(NamedTuple):
         return batch * -(-rows // self.rows) * -(-columns // self.columns)
 
     @property
+    def padded_columns(self) -> int:
+        return _height(self.columns)
+
+    @property
     def step_bytes(self) -> int:
         """Of shared memory, for one stage of a Gluon kernel."""
+        if self.kernel == "specialized":
+            return self.blocks * (self.columns * 16 + self.padded_columns + self.rows * 64)
         return self.blocks * (self.columns * (16 + 4) + self.rows * 64)
 
     def steps(self, blocks: int) -> int:
@@ -61,27 +64,33 @@ class Work(NamedTuple):
     specialized_weights: float = 0
     specialized_products: float = 0
     specialized_results: float = 0
-    reorders: float = 0  # kernels that put the activations in the specialized kernel's order
+    tall_products: float = 0  # those past a tile's 64th row, which unpacking no longer hides
+    paired_weights: float = 0  # those that only two warp groups unpack
+    reorders: float = 0  # kernels that copy activations and scales for the specialized kernel
+    reordered_values: float = 0  # millions, of all SMs
 
 
 # From `python -m benchmarks.fit_tilings` on an H200.
 MICROSECONDS = Work(
-    mma_weights=18.4,
-    wgmma_weights=22.4,
-    exposed_weights=2.8,
-    activations=3.51,
-    mma_products=0.519,
-    wgmma_products=0.329,
-    results=0.05,
-    steps=0.139,
-    waves=1.49,
-    second_kernels=1.13,
-    split_sums=1.51,
-    launches=0.256,
-    specialized_weights=24.3,
-    specialized_products=0.23,
-    specialized_results=0.0671,
-    reorders=1.72,
+    mma_weights=13.5,
+    wgmma_weights=15.6,
+    exposed_weights=3.02,
+    activations=5.3,
+    mma_products=0.468,
+    wgmma_products=0.279,
+    results=0.109,
+    steps=0.171,
+    waves=1.44,
+    second_kernels=1.33,
+    split_sums=1.65,
+    launches=0.00945,
+    specialized_weights=19.4,
+    specialized_products=0.105,
+    specialized_results=0.0103,
+    tall_products=0.126,
+    paired_weights=2.91,
+    reorders=1.58,
+    reordered_values=0.684,
 )
 
 # columns, blocks, warps
@@ -89,7 +98,14 @@ _MMA = ((16, 16, 4), (16, 32, 8), (32, 16, 4), (32, 16, 8), (32, 32, 8), (64, 16
 _MMA_64_ROWS = ((32, 16, 8), (64, 8, 4), (128, 8, 8), (64, 4, 4))
 # rows, columns, blocks, warps
 _WGMMA = ((64, 64, 4, 4), (64, 64, 8, 4), (128, 64, 4, 4), (128, 128, 4, 8), (256, 128, 4, 8))
-_SPECIALIZED = ((64, 128, 8, 8), (128, 128, 4, 8), (128, 192, 4, 12), (256, 128, 4, 8))
+# By rows: columns, blocks. Registers limit the width of the taller ones.
+_SPECIALIZED = {
+    16: ((192, 8), (256, 8)),
+    32: ((128, 8), (192, 8), (256, 8)),
+    64: ((128, 8), (192, 8), (256, 4)),
+    128: ((128, 4), (192, 4)),
+    256: ((128, 4),),
+}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,8 +123,6 @@ def tilings(
             found.append(tiling._replace(stages=stages))
 
     def microseconds(tiling: Tiling) -> float:
-        if tiling.kernel == "specialized" and shape.columns < _LEAST_SPECIALIZED_COLUMNS:
-            return math.inf
         work = work_of(tiling, shape, multiprocessors, shared_memory)
         return sum(amount * rate for amount, rate in zip(work, MICROSECONDS, strict=True))
 
@@ -153,8 +167,11 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
         yield from (Tiling("mma", 64, *tile) for tile in _MMA_64_ROWS)
         if arch == "sm90":
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
-            heights = (tallest := min(_height(rows), 256)), tallest // 2
-            yield from (Tiling("specialized", *tile) for tile in _SPECIALIZED if tile[0] in heights)
+    if arch == "sm90" and rows > 8:
+        tallest = min(_height(rows), 256)
+        for height in (tallest, tallest // 2) if rows > 64 else (tallest,):
+            for columns, blocks in _SPECIALIZED[height]:
+                yield Tiling("specialized", height, columns, blocks, columns // 16)
 
 
 def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> int:
@@ -186,7 +203,10 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
             specialized_weights=weights,
             specialized_products=weights * t.rows,
             specialized_results=results,
+            tall_products=weights * max(t.rows - 64, 0),
+            paired_weights=weights * (t.warps == 8),
             reorders=1,
+            reordered_values=shape.batch * shape.rows * shape.blocks * 32 / 1e6,
         )
     return of_any_kernel._replace(
         mma_weights=weights * (not wgmma),
