@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 SPLITS = range(1, 9)
 _MOST_STAGES = 6
+_LEAST_SPECIALIZED_GAIN = 2.0  # microseconds, since without a CUDA graph it costs the host more
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 _EPILOGUE_BYTES = 34  # of the specialized kernel, for each column: a transpose, and barriers
 
@@ -124,7 +125,8 @@ def tilings(
 
     def microseconds(tiling: Tiling) -> float:
         work = work_of(tiling, shape, multiprocessors, shared_memory)
-        return sum(amount * rate for amount, rate in zip(work, MICROSECONDS, strict=True))
+        time = sum(amount * rate for amount, rate in zip(work, MICROSECONDS, strict=True))
+        return time + work.reorders * _LEAST_SPECIALIZED_GAIN
 
     return tuple(sorted(found, key=microseconds))
 

@@ -22,6 +22,7 @@ class Schedule(NamedTuple):
     launches: tuple[Launch, ...]
     sizes: tuple[int, ...]
     operands: Any = None  # of the specialized kernel
+    new_partials: Any = None  # an allocator, for a linear with splits
 
 
 def _is_specialized(tiling: Tiling | None) -> bool:

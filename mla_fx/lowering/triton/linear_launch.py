@@ -57,14 +57,16 @@ class Plan(GemmPlan):
             sizes = p.batch, p.depth, p.columns, p.depth, 1
             return Schedule(tiling, (linear_kernels.dequantize_launch(p, arch),), sizes)
         launches = [linear_kernels.product_launch(p, tiling, arch)]
+        operands = new_partials = None
         if tiling.splits > 1:
             launches.append(linear_kernels.sum_launch(p, tiling, arch))
-        operands = None
+            size = linear_kernels.partial_sums(p, tiling)
+            new_partials = allocator((size,), torch.float32, p.device)
         if tiling.kernel == "specialized":
             launches.append(linear_kernels.reorder_launch(p, tiling, arch))
             operands = linear_kernels.specialized_operands(p, tiling)
         sizes = p.batch, p.rows, p.columns, p.depth, tiling.steps(p.depth // BLOCK)
-        return Schedule(tiling, tuple(launches), sizes, operands)
+        return Schedule(tiling, tuple(launches), sizes, operands, new_partials)
 
     def run(self, call: LinearCall) -> Tensor:
         return torch_executor.run(self.problem, call) if self.is_empty else super().run(call)
@@ -88,10 +90,11 @@ class Plan(GemmPlan):
         numbers: Any = *schedule.sizes, *x_strides, *codes_strides, *scales_strides
         numbers += (*self.bias_strides, None, None, None, None)  # the last are for routed products
 
+        inputs = self.pointers(x, codes, scales, bias, table)
+
         def start(number: int, out: Tensor, *more: Any) -> Tensor:
             kernel, grid, constants = schedule.launches[number]
-            pointers = self.pointers(x, codes, scales, bias, table, out)
-            kernel(grid, stream, (*pointers, *numbers), *more, *constants)
+            kernel(grid, stream, (*inputs, *self.pointers(out), *numbers), *more, *constants)
             return out
 
         if schedule.tiling is None:
@@ -100,13 +103,12 @@ class Plan(GemmPlan):
             return torch_executor.vendor_product(rows, weight, bias).view(self.out_shape)
         out, more = self.new_out(), ()
         if (operands := schedule.operands) is not None:
-            workspace = codes.new_empty(operands.workspace_bytes, dtype=torch.uint8)
+            workspace = operands.new_workspace()
             more = operands.at(workspace.data_ptr(), codes.data_ptr(), codes_strides)
             start(-1, out, more[0])
         if schedule.tiling.splits == 1:
             return start(0, out, *more)
-        size = linear_kernels.partial_sums(p, schedule.tiling)
-        partials = start(0, torch.empty(size, dtype=torch.float32, device=p.device), *more)
+        partials = start(0, schedule.new_partials(), *more)
         return start(1, out, *self.pointers(partials))
 
     def trial_call(self, tiling: Tiling) -> tuple[GemmPlan, LinearCall]:

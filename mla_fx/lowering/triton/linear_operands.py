@@ -12,6 +12,7 @@ from mla_fx.kernels.common.launch import Value, pointer
 from mla_fx.kernels.linear.reordering import CHUNK, STRIP, Reordered
 from mla_fx.kernels.linear.tilings import Tiling
 from mla_fx.lowering.linear_problem import LinearProblem
+from mla_fx.torch_internals import allocator
 
 
 class _Address(NamedTuple):
@@ -38,12 +39,9 @@ class _Box(NamedTuple):
         element = pointer(self.dtype, 16).type.removeprefix("*")
         return Value(f"tensordesc<{element}{list(self.shape)},{self.layout()!r}>")
 
-
-@functools.lru_cache(maxsize=4096)
-def _descriptor(box: _Box, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """Checking one takes longer than a launch, and addresses recur."""
-    base = _Address(address, box.dtype)
-    return TensorDescriptor(base, list(shape), [*strides, 1], list(box.shape), box.layout())
+    def descriptor(self, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        base = _Address(address, self.dtype)
+        return TensorDescriptor(base, list(shape), [*strides, 1], list(self.shape), self.layout())
 
 
 class Operands:
@@ -63,7 +61,9 @@ class Operands:
         self.scales_shape = p.batch * slices, strips * strip
         self.scales_start = 2 * self.x_shape[0] * self.x_shape[1]
         self.large_start = self.scales_start + 4 * self.scales_shape[0] * self.scales_shape[1]
-        self.workspace_bytes = self.large_start + 4 * scale_ctas
+        self.new_workspace = allocator((self.large_start + 4 * scale_ctas,), torch.uint8, p.device)
+        # Making a descriptor takes longer than a launch, and addresses recur.
+        self.at = functools.lru_cache(maxsize=1024)(self._at)
 
     def declare(self) -> tuple:
         """`Reordered`, then the descriptors."""
@@ -71,13 +71,13 @@ class Operands:
         reordered = Reordered(pointer(self.boxes[0].dtype, 16), words, words, Value("i32"))
         return reordered, *(box.declare() for box in self.boxes)
 
-    def at(self, workspace: int, codes: int, codes_strides: tuple[int, int]) -> tuple:
+    def _at(self, workspace: int, codes: int, codes_strides: tuple[int, int]) -> tuple:
         """The arguments that `declare` describes, for these addresses."""
         scales = workspace + self.scales_start
         word_strides = codes_strides[0] // 4, codes_strides[1] // 4
         return (
             (workspace, scales, workspace + self.large_start, self.slices),
-            _descriptor(self.boxes[0], workspace, self.x_shape, self.x_shape[1:]),
-            _descriptor(self.boxes[1], codes, self.codes_shape, word_strides),
-            _descriptor(self.boxes[2], scales, self.scales_shape, self.scales_shape[1:]),
+            self.boxes[0].descriptor(workspace, self.x_shape, self.x_shape[1:]),
+            self.boxes[1].descriptor(codes, self.codes_shape, word_strides),
+            self.boxes[2].descriptor(scales, self.scales_shape, self.scales_shape[1:]),
         )
