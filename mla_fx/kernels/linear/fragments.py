@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from mla_fx.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from mla_fx.kernels.linear.arguments import Arguments
 from mla_fx.kernels.linear.pipelined import indices
-from mla_fx.kernels.linear.tiles import Tile, load_bias, matrix_of
+from mla_fx.kernels.linear.tiles import Tile, load_bias, matrix_of, sum_of_splits
 
 
 @gluon.jit
@@ -38,7 +38,6 @@ def add_fragments_kernel(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Adds the splits in order, so that every run gives the same bits."""
     down, across = (a.rows + 7) // 8, (a.columns + 63) // 64
     matrix, octet = matrix_of(a, tl.program_id(0), down)
     tile = Tile(matrix, octet * 8, tl.program_id(1) * COLUMNS, 0, True)
@@ -49,9 +48,7 @@ def add_fragments_kernel(
         pdl_wait()
         pdl_launch_dependents()
     bias = load_bias(a, tile, column)
-    total = tl.load(partials, place < across * 512)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(partials + split * a.batch * down * across * 512, place < across * 512)
+    total = sum_of_splits(partials, 0, place < across * 512, (a.batch, down, across, 512), SPLITS)
     total = total.reshape(COLUMNS // 16, 8, 4, 2, 2).permute(2, 4, 0, 3, 1).reshape(8, COLUMNS)
     column += tile.first_column
     out = a.out + (matrix * a.rows + row) * a.columns + column

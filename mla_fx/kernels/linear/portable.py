@@ -24,6 +24,7 @@ from mla_fx.kernels.linear.tiles import (
     packed_rows_of,
     rows_of,
     store_tile,
+    sum_of_splits,
     weight_rows_of,
 )
 
@@ -182,10 +183,7 @@ def add_splits_kernel(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Adds the float32 sums of the splits of K in order, so that every run gives the same bits.
-
-    Only small products are split, so 32 bits hold their offsets.
-    """
+    """Adds the float32 sums of the splits of K. They are small, so 32 bits hold offsets."""
     row, column = tl.program_id(0), tl.arange(0, COLUMNS)
     tile = Tile(matrix_of(a, row, a.rows)[0], 0, tl.program_id(1) * COLUMNS, 0, True)
     inside = tile.first_column + column < a.columns
@@ -194,7 +192,5 @@ def add_splits_kernel(
         pdl_wait()
         pdl_launch_dependents()
     bias = load_bias(a, tile, column)
-    total = tl.load(partials + place, inside)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(partials + split * a.batch * a.rows * a.columns + place, inside)
+    total = sum_of_splits(partials, place, inside, (a.batch, a.rows, a.columns), SPLITS)
     tl.store(a.out + place, (total + bias).to(a.out.dtype.element_ty), inside)

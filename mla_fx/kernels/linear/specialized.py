@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mla_fx.kernels.common.mbarriers import mbarriers
 from mla_fx.kernels.common.pdl import pdl_launch_dependents, pdl_wait
-from mla_fx.kernels.common.renames import barrier
+from mla_fx.kernels.common.renames import barrier, bulk_load
 from mla_fx.kernels.common.unpack import scale_factors, scale_pairs, table_is_e2m1, unpack_word
 from mla_fx.kernels.linear import layouts
 from mla_fx.kernels.linear.arguments import Arguments
@@ -22,9 +22,6 @@ from mla_fx.kernels.linear.fragments import store_fragments
 from mla_fx.kernels.linear.pipelined import in_every_warp, indices, product_by_table
 from mla_fx.kernels.linear.reordering import STRIP, Reordered, scale_tiles
 from mla_fx.kernels.linear.tiles import Tile, load_bias, locate_tile, rows_of, store_tile
-
-# Since 3.8.
-bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Stages(NamedTuple):

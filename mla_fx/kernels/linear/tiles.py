@@ -127,6 +127,20 @@ def load_bias(a: Arguments, tile: Tile, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sum_of_splits(
+    partials: tl.tensor, place: tl.tensor, inside: tl.tensor, size: tl.tuple, SPLITS: tl.constexpr
+) -> tl.tensor:
+    """In order, so that every run gives the same bits. `size` is the shape of one split."""
+    total = tl.load(partials + place, inside)
+    for split in tl.static_range(1, SPLITS):
+        start = split
+        for dim in tl.static_range(len(size)):
+            start *= size[dim]
+        total += tl.load(partials + start + place, inside)
+    return total
+
+
+@triton.jit
 def apply_gate(a: Arguments, total: tl.tensor) -> tl.tensor:
     """[columns, rows] to [columns / 2, rows]. The clamps keep NaN, as PyTorch's do."""
     WIDTH: tl.constexpr = total.shape[0] // 2
