@@ -1,15 +1,13 @@
 """Many rows over many tiles in one CTA: on Hopper, the rings of buffers and the lagging top."""
 
-import math
-
 import pytest
 import torch
 
 from mla_fx.lowering.triton import attention as executor
+from tests.attention_calls import WIDE, with_holes
 from tests.attention_cases import BF16, FP8, FP16, check, make_call, poison_unseen_slots
 
 pytestmark = pytest.mark.gpu
-WIDE = (512, 64)
 KEYS = 1000
 
 
@@ -34,17 +32,17 @@ def test_other_widths(widths):
     check(call, "triton", "cuda")
 
 
-def holes():
-    return torch.randn(2, 1, 1, KEYS).masked_fill(torch.rand(2, 1, 1, KEYS) < 0.3, -math.inf)
-
-
 KINDS = {
     "bf16": dict,
     "fp16": lambda: {"dtype": FP16},
     "largest logit": lambda: {"return_max_logit": True},
-    "bias": lambda: {"bias": holes()},
+    "bias": lambda: {"bias": with_holes(2, 1, 1, KEYS)},
     "picks": lambda: {"picks": 700},
-    "fp8 by token, bias": lambda: {"cache": FP8, "scales": "token", "bias": holes()},
+    "fp8 by token, bias": lambda: {
+        "cache": FP8,
+        "scales": "token",
+        "bias": with_holes(2, 1, 1, KEYS),
+    },
 }
 KEY = torch.arange(KEYS)
 COURSES = {  # of the logits along the keys

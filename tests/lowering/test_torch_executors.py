@@ -13,6 +13,7 @@ from mla_fx.lowering.torch import attention_tiles
 from mla_fx.lowering.torch import linear as linear_executor
 from mla_fx.lowering.torch.unpacking import pair_table, unpack_mxfp4, widen
 from mla_fx.ops import mxfp4_linear
+from tests.attention_calls import CALLS
 from tests.attention_cases import (
     BF16,
     FNUZ,
@@ -26,7 +27,6 @@ from tests.attention_cases import (
     run,
 )
 from tests.linear_cases import TOLERANCE, packed, reference
-from tests.lowering.test_attention_executors import CALLS
 from tests.numerics import relative_error
 
 SCRATCH = 16e6
