@@ -5,14 +5,13 @@ kernel runs, and compiles again whenever an integer changes its divisibility. He
 declares what the kernel may assume, once.
 """
 
-import copy
 import dataclasses
 import functools
 import inspect
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -22,6 +21,7 @@ from triton.compiler import ASTSource
 
 from mla_fx.formats import Format
 from mla_fx.kernels.common import trials
+from mla_fx.kernels.common.entries import Entry, entry_of
 
 # FP8 and boolean tensors arrive as bytes.
 _ELEMENTS = {
@@ -96,34 +96,6 @@ def _like(template: tuple, items: list) -> tuple:
     return type(template)(*items) if hasattr(template, "_fields") else tuple(items)
 
 
-class _Entry(NamedTuple):
-    """`launch` takes the grid, the stream, `fixed`, and the kernel's arguments."""
-
-    launch: Callable[..., None]
-    fixed: tuple
-    takes_a_tuple: bool = False
-
-
-def entry_of(launcher: Any, function: int, metadata: Any) -> _Entry:
-    """The C function under Triton's launcher, where its Python only adds constant arguments.
-
-    Their order changes between releases, so it is read from a call that goes nowhere.
-    """
-    whole = _Entry(launcher, (function, metadata, None, None, None))
-    varies = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
-    if not hasattr(launcher, "launch") or any(getattr(launcher, name, 0) for name in varies):
-        return whole
-    passed: list[Any] = []
-    head, args, dry = (2, 3, 1, 5), (object(), object()), copy.copy(launcher)
-    dry.launch = lambda *given: passed.extend(given)
-    dry(*head, *whole.fixed, *args)
-    if tuple(passed[:4]) == head and tuple(passed[-2:]) == args:
-        return _Entry(launcher.launch, tuple(passed[4:-2]))
-    if tuple(passed[:4]) == head and passed[-1] == args:
-        return _Entry(launcher.launch, tuple(passed[4:-1]), takes_a_tuple=True)
-    return whole
-
-
 class CompiledKernel:
     """`declared` has a `Value` or a constant for each argument, in tuples nested like them."""
 
@@ -147,7 +119,7 @@ class CompiledKernel:
             self.binary = triton.compile(source, target=target_of(arch), options=options)
         self.shared_memory: int = self.binary.metadata.shared
         self._arch = arch
-        self._entry: _Entry | None = None
+        self._entry: Entry | None = None
 
     def load(self, fast: bool | None = None) -> int:
         """Load onto the current device, and return the registers that a CTA takes."""
@@ -170,6 +142,15 @@ class CompiledKernel:
         else:
             launch, fixed, takes_a_tuple = entry
             launch(*grid, 1, stream, *fixed, *((args,) if takes_a_tuple else args))
+
+    def bind(self, grid: tuple[int, int], *last: Any) -> Callable[[int, Any], None]:
+        """A launch from a stream and the first argument. Tensor descriptors are encoded here."""
+        if self._entry is None:
+            return lambda stream, first: self(grid, stream, first, *last)
+        (launch, fixed, takes_a_tuple), last = self._entry.encoded(last)
+        if takes_a_tuple:
+            return lambda stream, first: launch(*grid, 1, stream, *fixed, (first, *last))
+        return lambda stream, first: launch(*grid, 1, stream, *fixed, first, *last)
 
 
 class InterpretedKernel:

@@ -89,27 +89,32 @@ class Plan(GemmPlan):
         stream = self.stream()
         numbers: Any = *schedule.sizes, *x_strides, *codes_strides, *scales_strides
         numbers += (*self.bias_strides, None, None, None, None)  # the last are for routed products
-
         inputs = self.pointers(x, codes, scales, bias, table)
 
-        def start(number: int, out: Tensor, *more: Any) -> Tensor:
+        def start(number: int, out: Any, *more: Any) -> None:
             kernel, grid, constants = schedule.launches[number]
-            kernel(grid, stream, (*inputs, *self.pointers(out), *numbers), *more, *constants)
-            return out
+            kernel(grid, stream, (*inputs, out, *numbers), *more, *constants)
 
         if schedule.tiling is None:
-            weight = start(0, x.new_empty(*codes.shape[:-1], p.depth))
+            weight = x.new_empty(*codes.shape[:-1], p.depth)
+            start(0, *self.pointers(weight))
             rows = x.reshape(p.batch, p.rows, p.depth)
             return torch_executor.vendor_product(rows, weight, bias).view(self.out_shape)
-        out, more = self.new_out(), ()
-        if (operands := schedule.operands) is not None:
+        out = self.new_out()
+        partials = schedule.new_partials() if schedule.new_partials else out
+        out_address, partials_address = self.pointers(out, partials)
+        if (operands := schedule.operands) is None:
+            start(0, partials_address)
+        else:
             workspace = operands.new_workspace()
-            more = operands.at(workspace.data_ptr(), codes.data_ptr(), codes_strides)
-            start(-1, out, more[0])
-        if schedule.tiling.splits == 1:
-            return start(0, out, *more)
-        partials = start(0, schedule.new_partials(), *more)
-        return start(1, out, *self.pointers(partials))
+            reordered, product = operands.bind(
+                schedule.launches[0], workspace.data_ptr(), inputs[1], codes_strides
+            )
+            start(-1, out_address, reordered)
+            product(stream, (*inputs, partials_address, *numbers))
+        if partials is not out:
+            start(1, out_address, partials_address)
+        return out
 
     def trial_call(self, tiling: Tiling) -> tuple[GemmPlan, LinearCall]:
         call = LinearCall(*trial_operands(tiling, tiling.rows - 1, self.device))

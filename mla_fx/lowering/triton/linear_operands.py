@@ -1,6 +1,7 @@
 """What the specialized kernel reads: a workspace of reordered copies, and tensor descriptors."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from mla_fx.kernels.common.launch import Value, pointer
 from mla_fx.kernels.linear.reordering import CHUNK, STRIP, Reordered
 from mla_fx.kernels.linear.tilings import Tiling
 from mla_fx.lowering.linear_problem import LinearProblem
+from mla_fx.lowering.triton.linear_kernels import Launch
 from mla_fx.torch_internals import allocator
 
 
@@ -63,7 +65,7 @@ class Operands:
         self.large_start = self.scales_start + 4 * self.scales_shape[0] * self.scales_shape[1]
         self.new_workspace = allocator((self.large_start + 4 * scale_ctas,), torch.uint8, p.device)
         # Making a descriptor takes longer than a launch, and addresses recur.
-        self.at = functools.lru_cache(maxsize=1024)(self._at)
+        self.bind = functools.lru_cache(maxsize=1024)(self._bind)
 
     def declare(self) -> tuple:
         """`Reordered`, then the descriptors."""
@@ -71,13 +73,18 @@ class Operands:
         reordered = Reordered(pointer(self.boxes[0].dtype, 16), words, words, Value("i32"))
         return reordered, *(box.declare() for box in self.boxes)
 
-    def _at(self, workspace: int, codes: int, codes_strides: tuple[int, int]) -> tuple:
-        """The arguments that `declare` describes, for these addresses."""
+    def _bind(
+        self, product: Launch, workspace: int, codes: int, codes_strides: tuple[int, int]
+    ) -> tuple[tuple, Callable[[int, Any], None]]:
+        """`Reordered` at these addresses, and the product with what `declare` describes."""
         scales = workspace + self.scales_start
         word_strides = codes_strides[0] // 4, codes_strides[1] // 4
-        return (
-            (workspace, scales, workspace + self.large_start, self.slices),
+        reordered = workspace, scales, workspace + self.large_start, self.slices
+        return reordered, product.kernel.bind(
+            product.grid,
+            reordered,
             self.boxes[0].descriptor(workspace, self.x_shape, self.x_shape[1:]),
             self.boxes[1].descriptor(codes, self.codes_shape, word_strides),
             self.boxes[2].descriptor(scales, self.scales_shape, self.scales_shape[1:]),
+            *product.constants,
         )
