@@ -20,46 +20,18 @@ from mla_fx.lowering.triton.linear_kernels import candidate_tilings, shape_of
 from mla_fx.lowering.triton.linear_launch import Plan
 from mla_fx.ops.linear_call import LinearCall
 
-# M, N, K
-SHAPES = (
-    (1, 7168, 16384),
-    (4, 2880, 512),
-    (4, 4096, 4096),
-    (2, 20480, 5120),
-    (8, 12288, 4096),
-    (12, 16384, 6144),
-    (16, 2112, 7168),
-    (16, 4096, 11008),
-    (16, 7168, 16384),
-    (28, 4096, 4096),
-    (32, 2880, 512),
-    (32, 4096, 512),
-    (32, 7168, 7168),
-    (32, 12288, 12288),
-    (40, 5120, 13824),
-    (64, 2048, 7168),
-    (64, 7168, 2048),
-    (64, 8192, 8192),
-    (64, 14336, 4096),
-    (80, 4096, 11008),
-    (128, 576, 7168),
-    (128, 3584, 3584),
-    (128, 7168, 2048),
-    (128, 8192, 8192),
-    (192, 12288, 4096),
-    (256, 1024, 4096),
-    (256, 3072, 1536),
-    (256, 4096, 4096),
-    (256, 7168, 7168),
-    (256, 14336, 5120),
-    (320, 4096, 11008),
-    (384, 2048, 2048),
-    (448, 12288, 1536),
-    (512, 256, 16384),
-    (512, 1024, 8192),
-    (512, 4096, 4096),
-    (512, 8192, 8192),
+ROWS = 1, 4, 8, 12, 16, 24, 32, 40, 64, 80, 112, 128, 192, 256, 320, 448, 512
+# N, K. None is a weight of the benchmark's untuned shapes.
+WEIGHTS = (
+    *((2880, 512), (4096, 512), (256, 16384), (576, 7168), (1024, 4096), (1024, 8192)),
+    *((1536, 7168), (2048, 2048), (2048, 7168), (2112, 7168), (3072, 1536), (3584, 3584)),
+    *((3584, 18944), (4096, 4096), (4096, 11008), (4096, 12288), (5120, 2880), (5120, 13824)),
+    *((5376, 21504), (6144, 16384), (7168, 7168), (7168, 18432), (8192, 2048), (8192, 8192)),
+    *((9216, 3072), (12288, 1536), (12288, 12288), (14336, 4096), (14336, 5120), (16384, 6144)),
+    *((20480, 5120), (22016, 4096), (27648, 5120), (32768, 512), (36864, 7168)),
 )
+# M, N, K: each weight with every third count of rows.
+SHAPES = [(m, *weight) for i, weight in enumerate(WEIGHTS) for m in ROWS[i % 3 :: 3]]
 
 
 def plan_for(shape, device):
@@ -93,16 +65,20 @@ def measure():
 
 
 def fit(records):
-    """Least squares on relative errors. Tilings near a shape's best count the most."""
+    """Least squares on relative errors. Tilings near a shape's best count the most.
+
+    Only the order of a shape's tilings matters, so each shape gets a constant of its own.
+    """
     shapes = [tuple(record["shape"]) for record in records]
     work = torch.tensor([work_in(record) for record in records], dtype=torch.float64)
     times = torch.tensor([record["microseconds"] for record in records], dtype=torch.float64)
-    same = {shape: torch.tensor([other == shape for other in shapes]) for shape in shapes}
+    same = {shape: torch.tensor([other == shape for other in shapes]) for shape in set(shapes)}
     best = torch.stack([times[same[shape]].min() for shape in shapes])
     weights = (best / times) ** 2 / times
-    rates = torch.linalg.lstsq(work * weights[:, None], (times * weights)[:, None]).solution[:, 0]
+    terms = torch.cat([work, torch.stack([*same.values()], 1)], 1) * weights[:, None]
+    rates = torch.linalg.lstsq(terms, (times * weights)[:, None]).solution[: len(Work._fields), 0]
     losses = []
-    for shape, rows in same.items():
+    for shape, rows in sorted(same.items()):
         chosen, least = times[rows][(work @ rates)[rows].argmin()].item(), times[rows].min().item()
         losses.append(chosen / least)
         print(f"{shape}: the rule's choice takes {chosen:.2f} us, and the best {least:.2f}")

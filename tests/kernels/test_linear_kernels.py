@@ -138,7 +138,7 @@ def test_scales_far_from_one(exponent, device):
     assert_right(x * 2.0**-exponent, codes, (scales.int() + exponent).to(torch.uint8))
 
 
-@pytest.mark.parametrize("rows", [5, 14, 70])
+@pytest.mark.parametrize("rows", [5, 14, 30, 70])
 @pytest.mark.parametrize("byte", [128, 129, 200])
 def test_one_large_scale_among_small_ones(rows, byte, device, either_kernel):
     """Wherever it lies, the kernels must notice that it is too large to fold."""

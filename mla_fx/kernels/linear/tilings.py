@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 SPLITS = range(1, 9)
 _MOST_STAGES = 6
-_LEAST_SPECIALIZED_GAIN = 2.0  # microseconds, since without a CUDA graph it costs the host more
+_LEAST_SPECIALIZED_GAIN = 0.5  # microseconds, since without a CUDA graph it costs the host more
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 _EPILOGUE_BYTES = 34  # of the specialized kernel, for each column: a transpose, and barriers
 
@@ -53,6 +53,7 @@ class Work(NamedTuple):
     mma_weights: float = 0  # millions unpacked
     wgmma_weights: float = 0
     exposed_weights: float = 0  # those of them that too few warps unpack to hide their own latency
+    lone_weights: float = 0  # those of `mma` where an SM holds one CTA, and idles at its barriers
     activations: float = 0  # millions copied to shared memory
     mma_products: float = 0  # millions
     wgmma_products: float = 0
@@ -61,48 +62,51 @@ class Work(NamedTuple):
     waves: float = 0  # of CTAs, each of which first waits for memory
     second_kernels: float = 0  # that add the splits
     split_sums: float = 0  # millions, of all SMs
-    launches: float = 1
     specialized_weights: float = 0
     specialized_products: float = 0
     specialized_results: float = 0
     tall_products: float = 0  # those past a tile's 64th row, which unpacking no longer hides
-    paired_weights: float = 0  # those that only two warp groups unpack
+    paired_weights: float = 0  # those that only two warp groups unpack, for more than 32 rows
     reorders: float = 0  # kernels that copy activations and scales for the specialized kernel
     reordered_values: float = 0  # millions, of all SMs
 
 
-# From `python -m benchmarks.fit_tilings` on an H200.
+# From `python -m benchmarks.fit_tilings` on an H100. They rank a shape's tilings, and leave out
+# the time that all of those share.
 MICROSECONDS = Work(
-    mma_weights=13.5,
-    wgmma_weights=15.6,
-    exposed_weights=3.02,
-    activations=5.3,
-    mma_products=0.468,
-    wgmma_products=0.279,
-    results=0.109,
-    steps=0.171,
-    waves=1.44,
-    second_kernels=1.33,
-    split_sums=1.65,
-    launches=0.00945,
-    specialized_weights=19.4,
-    specialized_products=0.105,
-    specialized_results=0.0103,
-    tall_products=0.126,
-    paired_weights=2.91,
-    reorders=1.58,
-    reordered_values=0.684,
+    mma_weights=6.23,
+    wgmma_weights=14.4,
+    exposed_weights=1.89,
+    lone_weights=1.02,
+    activations=1.99,
+    mma_products=0.556,
+    wgmma_products=0.314,
+    results=0.0661,
+    steps=0.0639,
+    waves=1.4,
+    second_kernels=0.768,
+    split_sums=1.41,
+    specialized_weights=15.7,
+    specialized_products=0.0649,
+    specialized_results=0.0583,
+    tall_products=0.109,
+    paired_weights=3.08,
+    reorders=1.12,
+    reordered_values=0.533,
 )
 
 # columns, blocks, warps
-_MMA = ((16, 16, 4), (16, 32, 8), (32, 16, 4), (32, 16, 8), (32, 32, 8), (64, 16, 4), (64, 32, 8))
+_MMA = (
+    *((16, 16, 4), (16, 32, 8)),
+    *((32, 16, 4), (32, 16, 8), (32, 32, 8)),
+    *((64, 16, 4), (64, 16, 8), (64, 32, 8)),
+)
 _MMA_64_ROWS = ((32, 16, 8), (64, 8, 4), (128, 8, 8), (64, 4, 4))
 # rows, columns, blocks, warps
 _WGMMA = ((64, 64, 4, 4), (64, 64, 8, 4), (128, 64, 4, 4), (128, 128, 4, 8), (256, 128, 4, 8))
 # By rows: columns, blocks. Registers limit the width of the taller ones.
 _SPECIALIZED = {
-    16: ((192, 8), (256, 8)),
-    32: ((128, 8), (192, 8), (256, 8)),
+    32: ((128, 8), (128, 16), (192, 8), (256, 8)),
     64: ((128, 8), (192, 8), (256, 4)),
     128: ((128, 4), (192, 4)),
     256: ((128, 4),),
@@ -169,7 +173,7 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
         yield from (Tiling("mma", 64, *tile) for tile in _MMA_64_ROWS)
         if arch == "sm90":
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
-    if arch == "sm90" and rows > 8:
+    if arch == "sm90" and rows > 16:
         tallest = min(_height(rows), 256)
         for height in (tallest, tallest // 2) if rows > 64 else (tallest,):
             for columns, blocks in _SPECIALIZED[height]:
@@ -206,7 +210,7 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
             specialized_products=weights * t.rows,
             specialized_results=results,
             tall_products=weights * max(t.rows - 64, 0),
-            paired_weights=weights * (t.warps == 8),
+            paired_weights=weights * (t.warps == 8 and t.rows > 32),
             reorders=1,
             reordered_values=shape.batch * shape.rows * shape.blocks * 32 / 1e6,
         )
@@ -214,6 +218,7 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
         mma_weights=weights * (not wgmma),
         wgmma_weights=weights * wgmma,
         exposed_weights=weights * (resident * t.warps <= 4),
+        lone_weights=weights * (resident == 1 and not wgmma),
         activations=depth * t.rows,
         mma_products=weights * t.rows * (not wgmma),
         wgmma_products=weights * t.rows * wgmma,
