@@ -94,7 +94,7 @@ def test_every_tiling(rows, gluon, blocks, device):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
-@pytest.mark.parametrize("rows", [32, 64, 320])
+@pytest.mark.parametrize("rows", [32, 64, 544])
 def test_every_code_with_every_scale_is_exact(dtype, rows, device, either_kernel):
     """One-hot rows read the weights back, so nothing may be rounded."""
     if device == "cpu" and rows == 64:
@@ -199,7 +199,7 @@ def test_leading_dimensions(device):
         assert_right(view, *weight)
 
 
-@pytest.mark.parametrize("rows, depth", [(3, 2080), (70, 96), (70, 2176), (260, 96)])
+@pytest.mark.parametrize("rows, depth", [(3, 2080), (70, 96), (70, 2176), (520, 96)])
 def test_batched_weights(rows, depth, device, either_kernel):
     x = torch.randn(rows, 3, depth, device=device).to(BF16).transpose(0, 1)
     codes, scales = packed(3, 44, depth, device=device)
@@ -235,7 +235,7 @@ def usual_table(shape, device):
 
 
 @pytest.mark.parametrize("shape", [(16,), (8,), (256, 2)], ids=str)
-@pytest.mark.parametrize("rows, depth", [(5, 2080), (70, 96), (20, 2080), (260, 96)])
+@pytest.mark.parametrize("rows, depth", [(5, 2080), (70, 96), (20, 2080), (520, 96)])
 def test_a_code_table_is_read_at_each_call(shape, rows, depth, device, either_kernel):
     args, table = operands(rows, 40, depth, device=device), usual_table(shape, device)
     assert torch.equal(linear(*args, None, table), linear(*args))

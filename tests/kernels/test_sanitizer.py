@@ -48,7 +48,7 @@ def attention(name):
 
 
 def linears():
-    shapes = (1, 1, 32), (3, 33, 416), (17, 130, 1632), (70, 72, 192), (300, 40, 352)
+    shapes = (1, 1, 32), (3, 33, 416), (17, 130, 1632), (70, 72, 192), (530, 40, 352)
     for shape, dtype in [*((shape, BF16) for shape in shapes), (shapes[1], FP32)]:
         x, codes, scales = operands(*shape, dtype, "cuda")
         out = mxfp4_linear(x, codes, scales, executor="triton")

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 SPLITS = range(1, 9)
+_MOST_SPLIT_CTAS = {"mma": 4, "wgmma": 2, "specialized": 2}  # for each SM
 _MOST_STAGES = 6
 _LEAST_SPECIALIZED_GAIN = 0.5  # microseconds, since without a CUDA graph it costs the host more
-_RESERVED_BYTES = 1024  # of shared memory, for each CTA
+_RESERVED_BYTES = 8192  # of shared memory: what each CTA takes anyway, and some for the L1 cache
 _EPILOGUE_BYTES = 34  # of the specialized kernel, for each column: a transpose, and barriers
 
 
@@ -74,33 +75,30 @@ class Work(NamedTuple):
 # From `python -m benchmarks.fit_tilings` on an H100. They rank a shape's tilings, and leave out
 # the time that all of those share.
 MICROSECONDS = Work(
-    mma_weights=6.23,
-    wgmma_weights=14.4,
-    exposed_weights=1.89,
-    lone_weights=1.02,
-    activations=1.99,
-    mma_products=0.556,
-    wgmma_products=0.314,
-    results=0.0661,
-    steps=0.0639,
-    waves=1.4,
-    second_kernels=0.768,
-    split_sums=1.41,
-    specialized_weights=15.7,
-    specialized_products=0.0649,
-    specialized_results=0.0583,
-    tall_products=0.109,
-    paired_weights=3.08,
-    reorders=1.12,
-    reordered_values=0.533,
+    mma_weights=3.69,
+    wgmma_weights=12.2,
+    exposed_weights=2.33,
+    lone_weights=1.82,
+    activations=4.67,
+    mma_products=0.581,
+    wgmma_products=0.324,
+    results=0.0478,
+    steps=0.0659,
+    waves=1.35,
+    second_kernels=0.838,
+    split_sums=1.56,
+    specialized_weights=15.1,
+    specialized_products=0.0878,
+    specialized_results=0.0444,
+    tall_products=0.0968,
+    paired_weights=3.21,
+    reorders=1.21,
+    reordered_values=0.515,
 )
 
 # columns, blocks, warps
-_MMA = (
-    *((16, 16, 4), (16, 32, 8)),
-    *((32, 16, 4), (32, 16, 8), (32, 32, 8)),
-    *((64, 16, 4), (64, 16, 8), (64, 32, 8)),
-)
+_MMA_8_ROWS = ((16, 16, 4), (16, 32, 8), (32, 16, 4), (32, 16, 8))
+_MMA = (*_MMA_8_ROWS, (32, 32, 8), (64, 16, 4), (64, 32, 8))
 _MMA_64_ROWS = ((32, 16, 8), (64, 8, 4), (128, 8, 8), (64, 4, 4))
 # rows, columns, blocks, warps
 _WGMMA = ((64, 64, 4, 4), (64, 64, 8, 4), (128, 64, 4, 4), (128, 128, 4, 8), (256, 128, 4, 8))
@@ -124,7 +122,7 @@ def tilings(
     for tiling in _with_splits(_gluon_tiles(shape.rows, arch), shape):
         each = -(-tiling.ctas(*shape[:3]) * tiling.splits // multiprocessors)
         stages = _stages(tiling, each, shared_memory)
-        if stages and (tiling.splits == 1 or each <= 2):
+        if stages and (tiling.splits == 1 or each <= _MOST_SPLIT_CTAS[tiling.kernel]):
             found.append(tiling._replace(stages=stages))
 
     def microseconds(tiling: Tiling) -> float:
@@ -167,8 +165,10 @@ def _height(rows: int) -> int:
 
 
 def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
-    if rows <= 32:
-        yield from (Tiling("mma", max(_height(rows), 8), *tile) for tile in _MMA)
+    if rows <= 8:
+        yield from (Tiling("mma", 8, *tile) for tile in _MMA_8_ROWS)
+    elif rows <= 32:
+        yield from (Tiling("mma", _height(rows), *tile) for tile in _MMA)
     else:
         yield from (Tiling("mma", 64, *tile) for tile in _MMA_64_ROWS)
         if arch == "sm90":
@@ -186,9 +186,12 @@ def _stages(tiling: Tiling, ctas_each: int, shared_memory: int) -> int:
     if tiling.kernel == "specialized":
         return min((shared_memory - tiling.columns * _EPILOGUE_BYTES) // step_bytes, _MOST_STAGES)
     fewest = 3 if tiling.kernel == "wgmma" else 2
-    stages = min((shared_memory - _RESERVED_BYTES) // 2 // step_bytes, 4)
-    if ctas_each == 1 or stages < fewest:
-        stages = min(shared_memory // step_bytes, _MOST_STAGES)
+    # An SM holds all its CTAs at once if it can, since one that starts late waits for memory alone.
+    steps = (shared_memory - _RESERVED_BYTES) // step_bytes
+    resident = min(ctas_each, steps // fewest)
+    if resident > 1:
+        return max(min(steps // resident, _MOST_STAGES - resident), fewest)
+    stages = min(shared_memory // step_bytes, _MOST_STAGES)
     return stages if stages >= fewest else 0
 
 

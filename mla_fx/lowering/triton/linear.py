@@ -13,7 +13,7 @@ from mla_fx.ops.policy import Policy
 LARGEST_SIZE = 2**31 - 2**12  # offsets are 64-bit, but sizes and tile numbers are 32-bit
 # With more rows, expanding the weight once and calling the vendor's GEMM is faster.
 MOST_FUSED_ROWS = 256
-MOST_SPECIALIZED_ROWS = 1024  # that kernel stays ahead for longer
+MOST_ROWS_BY_KERNEL = {"wgmma": 512, "specialized": 1024}  # these stay ahead for longer
 
 
 def supports(problem: LinearProblem, policy: Policy) -> str | None:

@@ -15,7 +15,7 @@ from mla_fx.lowering.registry import bucket
 from mla_fx.lowering.torch import linear as torch_executor
 from mla_fx.lowering.triton import linear_kernels
 from mla_fx.lowering.triton.gemm_plan import GemmPlan, Schedule
-from mla_fx.lowering.triton.linear import MOST_FUSED_ROWS, MOST_SPECIALIZED_ROWS
+from mla_fx.lowering.triton.linear import MOST_FUSED_ROWS, MOST_ROWS_BY_KERNEL
 from mla_fx.ops.linear_call import LinearCall
 from mla_fx.torch_internals import allocator
 
@@ -43,7 +43,7 @@ class Plan(GemmPlan):
         fused = linear_kernels.candidate_tilings(p, self.gpu, gluon)
         if p.rows <= MOST_FUSED_ROWS or p.out_dtype != p.x.dtype:
             return fused
-        if fused[0].kernel == "specialized" and p.rows <= MOST_SPECIALIZED_ROWS:
+        if p.rows <= MOST_ROWS_BY_KERNEL.get(fused[0].kernel, 0):
             return fused[0], None, *fused[1:]
         return None, *fused
 
