@@ -13,9 +13,6 @@ import mla_fx
 from mla_fx import backend, graph_pass
 from tests.numerics import relative_error
 
-# Its own run-time assertion then refuses an empty input, but only in generated code.
-SOFTMAX_NEEDS_KEYS = torch.__version__ < "2.13"
-
 
 class Function(torch.nn.Module):
     """Export takes only modules. `model` is one whose weights the function uses."""

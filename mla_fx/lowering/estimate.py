@@ -81,7 +81,7 @@ def _time_of_a_score(
         return 16, 2 + width * (0.008 if is_tuned or not p.latent.block else 0.024)
     masked = 0.5 * (p.bias is not None)
     if is_tuned:
-        return 64, 1.2 + 3 * quantized + masked + 0.0024 * width
+        return 64, 1.2 + 3 * quantized + masked + 0.0018 * width
     if is_hopper and rows > 32:
         return 64, 1.2 + 3 * quantized + 4 * masked + 0.0036 * width
     return 32, 2 + 3 * quantized + 4 * masked + 0.011 * width

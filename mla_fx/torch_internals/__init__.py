@@ -15,7 +15,7 @@ import torch._inductor.config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
-from mla_fx.torch_internals import compilation
+from mla_fx.torch_internals import compilation, data_sizes
 
 # Runs for inference too, on functional ATen, and before Inductor's own attention patterns.
 HOOK = "joint_custom_pre_pass"
@@ -80,7 +80,15 @@ def compile_with_inductor(
     module: GraphModule, inputs: Sequence[Any], options: dict[str, Any]
 ) -> Callable[..., Any]:
     """What `backend="inductor"` does, its checks of the options included."""
-    return torch._TorchCompileInductorWrapper(None, options, None)(module, inputs)
+    inductor = torch._TorchCompileInductorWrapper(None, options, None)
+    if not data_sizes.IS_NEEDED:
+        return inductor(module, inputs)
+    from torch._inductor.compile_fx import compile_fx
+
+    with torch._inductor.config.patch(inductor.config):
+        table = data_sizes.with_empty_softmax(decompositions())
+    compiled: Any = compile_fx(module, inputs, config_patches=inductor.config, decompositions=table)
+    return compiled
 
 
 def reset_inductor() -> None:

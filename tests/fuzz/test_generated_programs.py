@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from mla_fx.torch_internals import data_sizes
 from tests.fuzz.campaign import KINDS, judge
-from tests.graphs import SOFTMAX_NEEDS_KEYS
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -23,8 +23,8 @@ CASES += [([name], seed) for name in ("Branches", "Collected") for seed in range
 )
 @pytest.mark.sweep
 def test_a_program_agrees_with_eager(names, seed):
-    if names == ["Ragged"] and SOFTMAX_NEEDS_KEYS:
-        pytest.skip("this torch compiles no softmax over an empty slice")
+    if names == ["Ragged"] and data_sizes.IS_NEEDED:
+        pytest.skip("without our backend, this torch compiles no softmax over an empty slice")
     verdict = judge(seed, [KINDS[name] for name in names])
     assert verdict.fault is None, "\n".join(verdict.fault)
 

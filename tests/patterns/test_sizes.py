@@ -8,7 +8,6 @@ from torch.export import Dim
 
 import mla_fx
 from tests.graphs import (
-    SOFTMAX_NEEDS_KEYS,
     Function,
     compile_and_run,
     error_against_eager,
@@ -40,11 +39,9 @@ def test_a_request_that_data_leaves_empty_is_zero(name, masked):
         return [attend(q[i], kv, kv[:, 0] > -1 if masked else None) for i, kv in parts]
 
     args = torch.randn(B, H, D), torch.randn(L, D).clamp(-3, 3), torch.tensor([0, 9, 9, L])
-    if SOFTMAX_NEEDS_KEYS and name != "a boolean index":
-        with pytest.raises(RuntimeError, match=r"u\d+ >= 1"):
-            torch.compile(f, backend="mla_fx", fullgraph=True)(*args)
-    else:
-        assert (rewritten(f, *args, count=B, fullgraph=True).output[1] == 0).all()
+    assert (rewritten(f, *args, count=B, fullgraph=True).output[1] == 0).all()
+    got = torch.compile(f, backend="mla_fx", fullgraph=True, options={"mla_fx.strict": True})(*args)
+    torch.testing.assert_close(got, f(*args), atol=1e-4, rtol=1e-4)
 
 
 def test_an_empty_product_that_its_sum_divides_is_nan():

@@ -22,6 +22,7 @@ from mla_fx.rewrites.attention.picks import (
     pick_arguments,
 )
 from mla_fx.rewrites.builder import Builder
+from mla_fx.torch_internals.data_sizes import unit_dims_to_restride
 
 aten = torch.ops.aten
 
@@ -65,9 +66,20 @@ def attend(b: Builder, match: Attention, shared: dict[str, Any]) -> Results:
 
 def _call(b: Builder, arguments: dict[str, Any]) -> Results:
     call = AttentionCall(**arguments)
-    results = b.call(attention, *call)
+    results = b.call(attention, *(_restrided(b, x) if isinstance(x, Node) else x for x in call))
     lse = b.call(operator.getitem, results, 1) if call.return_lse or call.return_max_logit else None
     return Results(call, b.call(operator.getitem, results, 0), lse)
+
+
+def _restrided(b: Builder, node: Node) -> Node:
+    """A view in which dimensions of size 1 have stride 1, where Inductor needs that."""
+    if not isinstance(tensor := value_of(node), torch.Tensor):
+        return node
+    for dim in unit_dims_to_restride(tensor):
+        last = tensor.ndim - 1
+        node = b.call(aten.unsqueeze.default, b.call(aten.squeeze.dim, node, dim), last)
+        node = b.call(aten.permute.default, node, [*range(dim), last, *range(dim, last)])
+    return node
 
 
 def _base2(b: Builder, results: Results) -> Node:
