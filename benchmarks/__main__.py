@@ -47,9 +47,8 @@ def copy_rate():
 
 
 def machine():
-    installed = {
-        package.name.replace("_", "-"): package.version for package in metadata.distributions()
-    }
+    packages = reversed([*metadata.distributions()])  # the first on the path is the one imported
+    installed = {package.name.replace("_", "-"): package.version for package in packages}
     found = {name: installed[name] for name in PACKAGES if name in installed}
     if not torch.cuda.is_available():
         return {"device": f"CPU, {torch.get_num_threads()} threads", "versions": found}
