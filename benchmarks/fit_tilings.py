@@ -21,7 +21,7 @@ from mla_fx.lowering.triton.linear_launch import Plan
 from mla_fx.ops.linear_call import LinearCall
 
 ROWS = 1, 4, 8, 12, 16, 24, 32, 40, 64, 80, 112, 128, 192, 256, 320, 448, 512
-# N, K. None is a weight of the benchmark's untuned shapes.
+# N, K. The benchmark's untuned shapes have other weights.
 WEIGHTS = (
     *((2880, 512), (4096, 512), (256, 16384), (576, 7168), (1024, 4096), (1024, 8192)),
     *((1536, 7168), (2048, 2048), (2048, 7168), (2112, 7168), (3072, 1536), (3584, 3584)),

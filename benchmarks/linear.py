@@ -28,7 +28,7 @@ GROUPS = {
     "linear": LINEARS,
     "linear, large weight": [(1, 7168, 16384), (16, 7168, 16384)],
     "linear, wall clock": [(4, 2880, 512)],
-    # Shapes that had no part in fitting the launch rules, but for 8 x 12288 x 4096.
+    # Shapes that had no part in fitting the launch rules.
     "linear, untuned shapes": [(2, 4608, 3584), (24, 18944, 3584), (100, 5120, 5120)],
     "linear, untuned layers": [
         (8, 12288, 4096),
