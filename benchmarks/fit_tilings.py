@@ -21,6 +21,7 @@ from mla_fx.lowering.triton.linear_launch import Plan
 from mla_fx.ops.linear_call import LinearCall
 
 ROWS = 1, 4, 8, 12, 16, 24, 32, 40, 64, 80, 112, 128, 192, 256, 320, 448, 512
+ROWS_IN_BANDS = (96, 144, 384), (72, 160, 224), (96, 160, 288)
 # N, K. The benchmark's untuned shapes have other weights.
 WEIGHTS = (
     *((2880, 512), (4096, 512), (256, 16384), (576, 7168), (1024, 4096), (1024, 8192)),
@@ -32,6 +33,7 @@ WEIGHTS = (
 )
 # M, N, K: each weight with every third count of rows.
 SHAPES = [(m, *weight) for i, weight in enumerate(WEIGHTS) for m in ROWS[i % 3 :: 3]]
+SHAPES += [(m, *weight) for i, weight in enumerate(WEIGHTS) for m in ROWS_IN_BANDS[i % 3]]
 
 
 def plan_for(shape, device):

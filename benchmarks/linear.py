@@ -44,6 +44,21 @@ GROUPS = {
         (384, 5120, 8192),  # its attention's output
         (64, 2880, 4096),  # gpt-oss, attention's output
     ],
+    # Rows drawn at random once the rule was final, on weights that it was not fitted to.
+    "linear, untuned rows": [
+        (2, 10240, 5120),
+        (3, 12288, 4096),
+        (6, 5120, 8192),
+        (8, 10240, 8192),
+        (14, 8192, 5120),
+        (18, 17408, 5120),
+        (26, 4096, 14336),
+        (32, 6144, 5120),
+        (40, 4096, 7168),
+        (41, 24576, 4096),
+        (64, 5120, 17408),
+        (351, 7168, 20480),
+    ],
 }
 TOLERANCE = 1e-2
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from mla_fx.formats import dequantize_mxfp4
 from mla_fx.lowering.device import gpu
 from mla_fx.lowering.linear_problem import describe
 from mla_fx.ops.linear_call import LinearCall
@@ -72,7 +73,9 @@ def test_sizes_off_the_tile(shape, dtype, device, either_kernel):
     assert relative_error(linear(x, codes, scales, bias), want) < bound
 
 
-@pytest.mark.parametrize("rows", [5, 16, 29, 61, 250])
+@pytest.mark.parametrize(
+    "rows", [5, 16, 29, 61, 250, *(pytest.param(n, marks=pytest.mark.gpu) for n in (131, 190))]
+)
 @pytest.mark.parametrize("gluon", [True, False], ids=["default", "portable"])
 @pytest.mark.parametrize("blocks", [227, pytest.param(228, marks=pytest.mark.gpu)])
 def test_every_tiling(rows, gluon, blocks, device):
@@ -91,6 +94,29 @@ def test_every_tiling(rows, gluon, blocks, device):
         poison_the_allocator(device)
         got = plan.launch(plan.prepare(tiling), call)
         assert relative_error(got, want) < TOLERANCE[BF16], tiling
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("table", [None, "e2m1", "another"])
+@pytest.mark.parametrize("rows", [66, 93, 150, 177, 300])
+def test_tiles_of_two_bands(rows, table):
+    """Batched, so that the rows past a matrix's end are the next one's."""
+    x, codes, scales = map(
+        torch.stack, zip(*(operands(rows, 200, 1056, BF16, "cuda") for _ in "ab"), strict=True)
+    )
+    scales[1, 70, 3], bias = 130, torch.randn(2, 200, device="cuda")
+    values = {None: None, "e2m1": torch.tensor(E2M1), "another": torch.arange(16.0) - 7}[table]
+    call = LinearCall(x, codes, scales, bias, None if values is None else values.cuda())
+    plan = triton_launch.Plan(describe(call), gpu(x.device), search=False)
+    weight = dequantize_mxfp4(codes, scales, torch.float64, call.code_table)
+    want = x.double() @ weight.mT + bias[:, None]
+    banded = [t for t in plan.tilings(gluon=True) if t and len(t.bands) == 2 and t.splits <= 2]
+    assert banded or plan.gpu.arch != "sm90"
+    for tiling in {t.splits: t for t in reversed(banded)}.values():
+        poison_the_allocator("cuda")
+        assert relative_error(plan.launch(plan.prepare(tiling), call), want) < TOLERANCE[BF16], (
+            tiling
+        )
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)

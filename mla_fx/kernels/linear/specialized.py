@@ -2,7 +2,8 @@
 
 One warp starts the copies, which the TMA makes, and each warp group unpacks and multiplies 64
 weight rows at its own pace. The activations and scales are those that `reorder_kernel` wrote.
-A stage holds one step, which is up to four slices of 128 along K.
+A stage holds one step, which is up to four slices of 128 along K. Gluon's shapes are powers of two,
+so a tile of 160 rows is two bands, of 128 and 32, that share the unpacked weights.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from mla_fx.kernels.linear.tiles import Tile, load_bias, locate_tile, rows_of, s
 
 
 class Stages(NamedTuple):
-    x: Any  # [slices, rows, 128]
+    x: Any  # for each band, [slices, rows, 128]
     codes: Any  # [slices * groups, 1, 64, 16] words
     scales: Any  # [slices, 1, columns or more] words
     full: Any
@@ -36,9 +37,11 @@ class Stages(NamedTuple):
 def specialized_kernel(
     a: Arguments,
     reordered: Reordered,
-    x: tma.tensor_descriptor,
     codes: tma.tensor_descriptor,
     scales: tma.tensor_descriptor,
+    first_band: tma.tensor_descriptor,
+    second_band: tma.tensor_descriptor,  # or None. Triton 3.6 takes no descriptor in a tuple.
+    ROWS: gl.constexpr,
     GROUPS: gl.constexpr,
     SLICES: gl.constexpr,
     STAGES: gl.constexpr,
@@ -46,10 +49,19 @@ def specialized_kernel(
     SPLIT: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
-    ROWS: gl.constexpr = x.block_shape[0]
     SLOTS: gl.constexpr = STAGES * SLICES
+    x: gl.tuple = (first_band,)
+    if second_band is not None:
+        x += (second_band,)
+    bands: gl.tuple = ()
+    for band in gl.static_range(len(x)):
+        bands += (
+            gl.allocate_shared_memory(
+                x[band].dtype, [SLOTS, x[band].block_shape[0], 128], x[band].layout
+            ),
+        )
     stages = Stages(
-        gl.allocate_shared_memory(x.dtype, [SLOTS, ROWS, 128], x.layout),
+        bands,
         gl.allocate_shared_memory(gl.int32, [SLOTS * GROUPS, 1, 64, 16], codes.layout),
         gl.allocate_shared_memory(gl.int32, [SLOTS, 1, scales.block_shape[1]], scales.layout),
         mbarriers(STAGES, 1),
@@ -71,6 +83,11 @@ def specialized_kernel(
     )
 
 
+@gluon.constexpr_function
+def _rows(bands: Any) -> int:
+    return sum(band.shape[1] for band in bands)
+
+
 @gluon.jit
 def _next(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     """Dividing the step, as the attention kernel does, costs this short loop up to 8%."""
@@ -79,17 +96,23 @@ def _next(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _band(tile: Tile, stages: Stages, band: gl.constexpr) -> Tile:
+    first_row = tile.first_row + band * stages.x[0].shape[1]
+    return Tile(tile.matrix, first_row, tile.first_column, tile.steps, True)
+
+
+@gluon.jit
 def _copy(
     a: Arguments,
     reordered: Reordered,
     tile: Tile,
     stages: Stages,
-    x: tma.tensor_descriptor,
+    x: gl.tuple,
     codes: tma.tensor_descriptor,
     scales: tma.tensor_descriptor,
 ) -> None:
     STAGES: gl.constexpr = stages.full.shape[0]
-    SLICES: gl.constexpr = stages.x.shape[0] // STAGES
+    SLICES: gl.constexpr = stages.scales.shape[0] // STAGES
     matrix, first = tile.matrix.to(gl.int32), gl.program_id(1) * a.steps * SLICES
     # One step's codes arrive while the rest is being reordered. More would hold that up.
     _copy_codes(tile, stages, codes, 0, first)
@@ -101,8 +124,9 @@ def _copy(
             _copy_codes(tile, stages, codes, stage, first)
         for part in gl.static_range(SLICES):
             full, slot = stages.full.index(stage), stage * SLICES + part
-            x_place = [matrix * a.rows + tile.first_row, (first + part) * 128]
-            bulk_load(x, x_place, full, stages.x.index(slot))
+            for band in gl.static_range(len(x)):
+                row = matrix * a.rows + _band(tile, stages, band).first_row
+                bulk_load(x[band], [row, (first + part) * 128], full, stages.x[band].index(slot))
             scales_place = [matrix * reordered.slices + first + part, tile.first_column]
             bulk_load(scales, scales_place, full, stages.scales.index(slot))
         stage, phase = _next(stage, phase, STAGES)
@@ -114,9 +138,9 @@ def _copy_codes(
     tile: Tile, stages: Stages, codes: tma.tensor_descriptor, stage: gl.tensor, first: gl.tensor
 ) -> None:
     """Opens a stage, from slice `first`. What lies outside the weight becomes zero."""
-    SLICES: gl.constexpr = stages.x.shape[0] // stages.full.shape[0]
-    GROUPS: gl.constexpr = stages.codes.shape[0] // stages.x.shape[0]
-    BYTES: gl.constexpr = stages.x.shape[1] * 256 + GROUPS * 64 * 64 + stages.scales.shape[2] * 4
+    SLICES: gl.constexpr = stages.scales.shape[0] // stages.full.shape[0]
+    GROUPS: gl.constexpr = stages.codes.shape[0] // stages.scales.shape[0]
+    BYTES: gl.constexpr = _rows(stages.x) * 256 + GROUPS * 64 * 64 + stages.scales.shape[2] * 4
     full, matrix = stages.full.index(stage), tile.matrix.to(gl.int32)
     mbarrier.expect(full, SLICES * BYTES)
     for group in gl.static_range(GROUPS):  # outermost, so that a row's bytes are asked for together
@@ -136,23 +160,21 @@ def _multiply(
     ENTRIES: gl.constexpr,
     SPLIT: gl.constexpr,
 ) -> None:
-    ROWS: gl.constexpr = stages.x.shape[1]
+    ROWS: gl.constexpr = stages.x[0].shape[1]
     tile = Tile(whole.matrix, whole.first_row, whole.first_column + group * 64, whole.steps, True)
     bias = load_bias(a, tile, indices(64, ROWS, layouts.accumulator(ROWS, 4, 4, True))[0])
     if ENTRIES > 0:
         table = gl.load(a.table + in_every_warp(ENTRIES))
         is_e2m1 = table_is_e2m1(table, in_every_warp(ENTRIES), ENTRIES)
     if _has_large_scale(a, reordered, tile):
-        total = _product(tile, stages, group, False)
+        totals = _product(tile, stages, group, False)
     else:
-        total = _product(tile, stages, group, True)
+        totals = _product(tile, stages, group, True)
     pdl_launch_dependents()
-    if a.bias is not None:
-        total += bias
     if ENTRIES == 0:  # noqa: SIM114  # decided at compile time, and the next test at run time
-        _store(a, tile, total, SPLIT)
+        _store_bands(a, tile, stages, totals, bias, SPLIT)
     elif is_e2m1:
-        _store(a, tile, total, SPLIT)
+        _store_bands(a, tile, stages, totals, bias, SPLIT)
     else:
         _redo_by_table(a, tile, stages, ENTRIES, SPLIT)
 
@@ -171,26 +193,39 @@ def _has_large_scale(a: Arguments, reordered: Reordered, tile: Tile) -> gl.tenso
 
 
 @gluon.jit
-def _product(tile: Tile, stages: Stages, group: gl.constexpr, FOLDED: gl.constexpr) -> gl.tensor:
+def _product(tile: Tile, stages: Stages, group: gl.constexpr, FOLDED: gl.constexpr) -> gl.tuple:
+    """[64, rows] for each band."""
     STAGES: gl.constexpr = stages.full.shape[0]
-    SLICES: gl.constexpr = stages.x.shape[0] // STAGES
-    ROWS: gl.constexpr = stages.x.shape[1]
-    mma: gl.constexpr = layouts.accumulator(ROWS, 4, 4, True)
-    total = gl.zeros([64, ROWS], gl.float32, mma)
+    SLICES: gl.constexpr = stages.scales.shape[0] // STAGES
+    totals: gl.tuple = ()
+    for band in gl.static_range(len(stages.x)):
+        totals += (_zeros(stages.x[band].shape[1]),)
     stage, phase = 0, 0
     for _step in range(tile.steps):
         mbarrier.wait(stages.full.index(stage), phase)
         for part in gl.static_range(SLICES):
             slot = stage * SLICES + part
-            w = _weights(stages, slot, group, FOLDED)
-            w = gl.convert_layout(w, gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
-            x = stages.x.index(slot).permute((1, 0))
-            pending = hopper.warpgroup_mma(w, x, total, is_async=True)
-            total, w = hopper.warpgroup_mma_wait(0, deps=[pending, w])
+            totals = _add_slice(totals, _weights(stages, slot, group, FOLDED), stages.x, slot)
         barrier()
         mbarrier.arrive(stages.empty.index(stage))
         stage, phase = _next(stage, phase, STAGES)
-    return total
+    return totals
+
+
+@gluon.jit
+def _zeros(ROWS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([64, ROWS], gl.float32, layouts.accumulator(ROWS, 4, 4, True))
+
+
+@gluon.jit
+def _add_slice(totals: gl.tuple, w: gl.tensor, bands: gl.tuple, slot: gl.tensor) -> gl.tuple:
+    pending: gl.tuple = ()
+    held: gl.tuple = ()  # in registers until the products end
+    for band in gl.static_range(len(bands)):
+        held += (gl.convert_layout(w, gl.DotOperandLayout(0, totals[band].type.layout, 2), True),)
+        x = bands[band].index(slot).permute((1, 0))
+        pending += (hopper.warpgroup_mma(held[band], x, totals[band], is_async=True),)
+    return hopper.warpgroup_mma_wait(0, deps=pending + held)[: len(bands)]
 
 
 @gluon.jit
@@ -198,7 +233,7 @@ def _weights(
     stages: Stages, slot: gl.tensor, group: gl.constexpr, FOLDED: gl.constexpr
 ) -> gl.tensor:
     """One slice of a warp group's weights, [64, 128], in the order of `reorder_kernel`."""
-    GROUPS: gl.constexpr = stages.codes.shape[0] // stages.x.shape[0]
+    GROUPS: gl.constexpr = stages.codes.shape[0] // stages.scales.shape[0]
     by_word: gl.constexpr = gl.SliceLayout(3, layouts.code_bytes(64, 4, 4, False))
     by_block: gl.constexpr = gl.SliceLayout(2, by_word)
     codes = stages.codes.index(slot * GROUPS + group).reshape([64, 16])
@@ -207,8 +242,19 @@ def _weights(
     scales = stages.scales.index(slot).slice(group * 64, 64, 1).load(layouts.scale_row())
     scales = gl.convert_layout(scales.reshape([64]), gl.SliceLayout(1, by_block), True)
     scales = scale_factors(scale_pairs(scales[:, None], indices(64, 4, by_block)[1]), FOLDED)
-    w = unpack_word(words, scales[:, :, None], True, FOLDED).to(stages.x.dtype)
+    w = unpack_word(words, scales[:, :, None], True, FOLDED).to(stages.x[0].dtype)
     return w.reshape([64, 4, 16, 2]).permute(0, 2, 1, 3).reshape([64, 128])
+
+
+@gluon.jit
+def _store_bands(
+    a: Arguments, tile: Tile, stages: Stages, totals: gl.tuple, bias: gl.tensor, SPLIT: gl.constexpr
+) -> None:
+    for band in gl.static_range(len(totals)):
+        total = totals[band]
+        if a.bias is not None:
+            total += gl.convert_layout(bias, total.type.layout, assert_trivial=True)
+        _store(a, _band(tile, stages, band), total, SPLIT)
 
 
 @gluon.jit
@@ -229,9 +275,9 @@ def _redo_by_table(
     a: Arguments, tile: Tile, stages: Stages, ENTRIES: gl.constexpr, SPLIT: gl.constexpr
 ) -> None:
     """A few rows at a time, to cost the usual case no registers."""
-    BLOCKS: gl.constexpr = 4 * stages.x.shape[0] // stages.full.shape[0]
+    BLOCKS: gl.constexpr = 4 * stages.scales.shape[0] // stages.full.shape[0]
     column, row = indices(64, 16, layouts.accumulator(16, 4, 4, True))
-    end = gl.minimum(tile.first_row + stages.x.shape[1], a.rows)
+    end = gl.minimum(tile.first_row + _rows(stages.x), a.rows)
     for first_row in range(tile.first_row, gl.where(tile.first_column < a.columns, end, 0), 16):
         part = Tile(tile.matrix, first_row, tile.first_column, tile.steps, True)
         total = product_by_table(a, part, rows_of(a, part, row), column, BLOCKS, ENTRIES)

@@ -27,6 +27,12 @@ class Tiling(NamedTuple):
         return batch * -(-rows // self.rows) * -(-columns // self.columns)
 
     @property
+    def bands(self) -> tuple[int, ...]:
+        """The rows, as one or two powers of two."""
+        first = 1 << self.rows.bit_length() - 1
+        return tuple(filter(None, (first, self.rows - first)))
+
+    @property
     def padded_columns(self) -> int:
         return _height(self.columns)
 
@@ -68,6 +74,7 @@ class Work(NamedTuple):
     specialized_results: float = 0
     tall_products: float = 0  # those past a tile's 64th row, which unpacking no longer hides
     paired_weights: float = 0  # those that only two warp groups unpack, for more than 32 rows
+    banded_weights: float = 0  # those that two bands of rows multiply
     reorders: float = 0  # kernels that copy activations and scales for the specialized kernel
     reordered_values: float = 0  # millions, of all SMs
 
@@ -75,25 +82,26 @@ class Work(NamedTuple):
 # From `python -m benchmarks.fit_tilings` on an H100. They rank a shape's tilings, and leave out
 # the time that all of those share.
 MICROSECONDS = Work(
-    mma_weights=3.69,
-    wgmma_weights=12.2,
-    exposed_weights=2.33,
-    lone_weights=1.82,
-    activations=4.67,
-    mma_products=0.581,
-    wgmma_products=0.324,
-    results=0.0478,
-    steps=0.0659,
-    waves=1.35,
-    second_kernels=0.838,
-    split_sums=1.56,
-    specialized_weights=15.1,
-    specialized_products=0.0878,
-    specialized_results=0.0444,
-    tall_products=0.0968,
-    paired_weights=3.21,
-    reorders=1.21,
-    reordered_values=0.515,
+    mma_weights=3.39,
+    wgmma_weights=11.8,
+    exposed_weights=2.46,
+    lone_weights=1.74,
+    activations=4.28,
+    mma_products=0.61,
+    wgmma_products=0.348,
+    results=0.0429,
+    steps=0.0578,
+    waves=1.54,
+    second_kernels=0.814,
+    split_sums=1.33,
+    specialized_weights=15.0,
+    specialized_products=0.0912,
+    specialized_results=0.0619,
+    tall_products=0.0905,
+    paired_weights=3.2,
+    banded_weights=4.12,
+    reorders=1.1,
+    reordered_values=0.591,
 )
 
 # columns, blocks, warps
@@ -106,7 +114,11 @@ _WGMMA = ((64, 64, 4, 4), (64, 64, 8, 4), (128, 64, 4, 4), (128, 128, 4, 8), (25
 _SPECIALIZED = {
     32: ((128, 8), (128, 16), (192, 8), (256, 8)),
     64: ((128, 8), (192, 8), (256, 4)),
+    80: ((128, 8), (192, 4), (256, 4)),
+    96: ((128, 4), (192, 4)),
     128: ((128, 4), (192, 4)),
+    160: ((128, 4), (192, 4)),
+    192: ((128, 4),),
     256: ((128, 4),),
 }
 
@@ -174,8 +186,10 @@ def _gluon_tiles(rows: int, arch: str) -> Iterator[Tiling]:
         if arch == "sm90":
             yield from (Tiling("wgmma", *tile) for tile in _WGMMA if tile[0] <= _height(rows))
     if arch == "sm90" and rows > 16:
-        tallest = min(_height(rows), 256)
-        for height in (tallest, tallest // 2) if rows > 64 else (tallest,):
+        heights = {-(-rows // height): height for height in reversed(_SPECIALIZED)}
+        for tiles, height in heights.items():  # the least that covers the rows with so many tiles
+            if tiles > 1 and (height < 64 or (height < 128 and tiles > 4)):
+                continue
             for columns, blocks in _SPECIALIZED[height]:
                 yield Tiling("specialized", height, columns, blocks, columns // 16)
 
@@ -214,6 +228,7 @@ def work_of(tiling: Tiling, shape: Shape, multiprocessors: int, shared_memory: i
             specialized_results=results,
             tall_products=weights * max(t.rows - 64, 0),
             paired_weights=weights * (t.warps == 8 and t.rows > 32),
+            banded_weights=weights * (len(t.bands) - 1),
             reorders=1,
             reordered_values=shape.batch * shape.rows * shape.blocks * 32 / 1e6,
         )

@@ -50,7 +50,7 @@ def product_launch(problem: LinearProblem, tiling: Tiling, arch: str) -> Launch:
     groups = t.columns // 64
     each = 512 // (groups + 1) // 8 * 8
     registers = each + (each - 40) // groups // 8 * 8
-    constants = groups, t.blocks // 4, t.stages, _entries(p), t.splits > 1, registers
+    constants = t.rows, groups, t.blocks // 4, t.stages, _entries(p), t.splits > 1, registers
     options = {"num_warps": 4, "maxnreg": each, **_pdl_option(arch)}
     arguments = declared, *specialized_operands(p, t).declare()
     return _launch(specialized_kernel, arguments, constants, grid, p.device, arch, options)

@@ -53,11 +53,10 @@ class Operands:
         strips = -(-p.columns // strip)
         scale_ctas = p.batch * strips * -(-slices // CHUNK.value)
         self.reorder_ctas = scale_ctas + p.batch * -(-p.rows // strip) * slices
-        self.boxes = (
-            _Box(p.x.dtype, (t.rows, 128), 128),
-            _Box(torch.int32, (1, 64, 16), 64),
-            _Box(torch.int32, (1, t.padded_columns), 0),
-        )
+        self.codes = _Box(torch.int32, (1, 64, 16), 64)
+        self.scales = _Box(torch.int32, (1, t.padded_columns), 0)
+        self.bands = [_Box(p.x.dtype, (rows, 128), 128) for rows in t.bands]
+        self.no_band = (None,) * (2 - len(self.bands))
         self.x_shape = p.batch * p.rows, slices * 128
         self.codes_shape = p.batch, p.columns, p.depth // 8
         self.scales_shape = p.batch * slices, strips * strip
@@ -70,8 +69,9 @@ class Operands:
     def declare(self) -> tuple:
         """`Reordered`, then the descriptors."""
         words = pointer(torch.int32, 16)
-        reordered = Reordered(pointer(self.boxes[0].dtype, 16), words, words, Value("i32"))
-        return reordered, *(box.declare() for box in self.boxes)
+        reordered = Reordered(pointer(self.bands[0].dtype, 16), words, words, Value("i32"))
+        boxes = self.codes, self.scales, *self.bands
+        return reordered, *(box.declare() for box in boxes), *self.no_band
 
     def _bind(
         self, product: Launch, workspace: int, codes: int, codes_strides: tuple[int, int]
@@ -83,8 +83,9 @@ class Operands:
         return reordered, product.kernel.bind(
             product.grid,
             reordered,
-            self.boxes[0].descriptor(workspace, self.x_shape, self.x_shape[1:]),
-            self.boxes[1].descriptor(codes, self.codes_shape, word_strides),
-            self.boxes[2].descriptor(scales, self.scales_shape, self.scales_shape[1:]),
+            self.codes.descriptor(codes, self.codes_shape, word_strides),
+            self.scales.descriptor(scales, self.scales_shape, self.scales_shape[1:]),
+            *(band.descriptor(workspace, self.x_shape, self.x_shape[1:]) for band in self.bands),
+            *self.no_band,
             *product.constants,
         )
