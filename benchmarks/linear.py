@@ -44,6 +44,10 @@ GROUPS = {
         (384, 5120, 8192),  # its attention's output
         (64, 2880, 4096),  # gpt-oss, attention's output
     ],
+    "linear, untuned further layers": [
+        *((3, 6144, 5120), (8, 7168, 20480), (14, 17408, 5120), (28, 10240, 5120)),
+        *((56, 5120, 17408), (72, 24576, 4096), (160, 8192, 5120), (300, 4096, 14336)),
+    ],
     # Rows drawn at random once the rule was final, on weights that it was not fitted to.
     "linear, untuned rows": [
         (2, 10240, 5120),

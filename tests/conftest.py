@@ -13,6 +13,11 @@ if not torch.cuda.is_available():
 
         skip_repeated_work()
 
+# torch lists the functions that heed a default device once. If `from_pretrained` came first, it
+# would list transformers' stand-in for `linspace`.
+with torch.device("cpu"):
+    torch.empty(0)
+
 os.environ["MLA_FX_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores

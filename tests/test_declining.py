@@ -143,6 +143,29 @@ def test_linears(pretend):
     assert judged(linear, (1024, 512), *weight(256, 512), executor="triton").rewrites
 
 
+def test_many_rows_gain_nothing_from_a_weight_that_stays_expanded(pretend):
+    def also_returns_it(x, codes, scales):
+        expanded = dequantize(codes, scales, x.dtype)
+        return F.linear(x, expanded), expanded
+
+    def twice(x, codes, scales):
+        return linear(linear(x, codes, scales).relu(), codes, scales)
+
+    def in_parts(x, codes, scales):
+        return [F.linear(x, part) for part in dequantize(codes, scales, x.dtype).chunk(2)]
+
+    def too_wide_to_fuse(q, codes, scales):
+        return attend(q, dequantize(codes, scales, q.dtype))
+
+    assert_declined(judged(also_returns_it, (512, 4096), *weight(4096, 4096)), "another use")
+    assert judged(also_returns_it, (64, 4096), *weight(4096, 4096)).rewrites
+    for only_linears in twice, in_parts:
+        assert len(judged(only_linears, (512, 4096), *weight(4096, 4096)).rewrites) == 2
+    cache = (2, 8192, 416, torch.uint8), (2, 8192, 26, torch.uint8)
+    report = judged(too_wide_to_fuse, (2, 1024, 832), *cache)
+    assert not report.rewrites and all(miss.declined for miss in report.misses)
+
+
 def causal(q, kv):
     k = kv.expand(q.shape)
     return F.scaled_dot_product_attention(q, k, k, is_causal=True)

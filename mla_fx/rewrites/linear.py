@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch.fx import Node
 
-from mla_fx.algebra.facts import Facts
+from mla_fx.algebra.facts import Facts, is_tensor, reach, value_of
 from mla_fx.algebra.products import Factor
 from mla_fx.algebra.reads import Group, Read, Refusal, extent_of, position_in
 from mla_fx.diagnosis.linear import diagnose
@@ -19,12 +19,13 @@ from mla_fx.patterns import linear as pattern
 from mla_fx.patterns.experts.match import RoutedMatch
 from mla_fx.patterns.experts.match import match as routed_match
 from mla_fx.patterns.linear import LinearMatch
-from mla_fx.patterns.linear_sites import find_sites
+from mla_fx.patterns.linear_sites import combines, find_sites
 from mla_fx.patterns.refusals import Declined
 from mla_fx.rewrites import experts
 from mla_fx.rewrites.builder import Builder
 from mla_fx.rewrites.products import arrange, as_result, read_of, scale_and_add
 from mla_fx.rewrites.rule import Outcome, Rule, at_this_call, choose_for_a_graph
+from mla_fx.rewrites.stock_time import freed_by
 
 aten = torch.ops.aten
 
@@ -60,13 +61,36 @@ def rewrite(builder: Builder, match: LinearMatch | RoutedMatch, policy: Policy) 
     )
     problem = describe(LinearCall(*at_this_call(builder.facts, call)))
     choice = choose_for_a_graph("linear", problem, policy)
-    if policy.executor == "auto" and choice.name == "triton" and (cause := why_no_gain(problem)):
-        raise Declined(f"fusing would gain nothing: {cause}")
     out, layout = builder.call(linear, *call, *policy), [*batch, match.rows, match.columns]
     if not complete:
         out = scale_and_add(builder, out, match, layout)
+    is_judged = policy.executor == "auto" and choice.name == "triton"
+    if is_judged and (cause := why_no_gain(problem, lambda: _stays_expanded(builder.facts, match))):
+        raise Declined(f"fusing would gain nothing: {cause}")
     replacements = {result.node: as_result(builder, read_of(out, layout), result)}
     return Outcome(replacements, choice, _details(match), _notes(match, problem))
+
+
+def _stays_expanded(facts: Facts, match: LinearMatch) -> bool:
+    """Whether more than linears use the unpacked weight. Our op must be in the graph already."""
+    codes = match.weight.codes
+
+    def ends_the_unpacking(replaced: list[Node]) -> bool:
+        sources = (source for node in freed_by(replaced) for source in node.all_input_nodes)
+        return any(
+            is_tensor(source) and value_of(source).dtype == codes.dtype for source in sources
+        )
+
+    def is_linear(site: Node) -> bool:
+        try:
+            return site in find_sites(facts).packed and _match(facts, site) is not None
+        except Refusal:  # it is reported when that site's turn comes
+            return False
+
+    if ends_the_unpacking([match.result.node]):
+        return False
+    uses = reach([codes.node], lambda node: () if combines(node) else node.users)
+    return not ends_the_unpacking([match.result.node, *filter(is_linear, uses)])
 
 
 def _bias(match: LinearMatch) -> Read | None:

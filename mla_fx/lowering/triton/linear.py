@@ -1,5 +1,6 @@
 """MXFP4 linears on our Triton kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,13 +23,15 @@ def supports(problem: LinearProblem, policy: Policy) -> str | None:
     return why_no_triton(problem.device, forced=policy.executor == "triton")
 
 
-def why_no_gain(problem: LinearProblem) -> str | None:
+def why_no_gain(problem: LinearProblem, stays_expanded: Callable[[], bool]) -> str | None:
     """Over a graph that expands the weight and calls the vendor's GEMM."""
     p = problem
     if p.out_dtype != p.x.dtype and p.rows > 2 * MOST_FUSED_ROWS:
         return f"at {p.rows} rows the vendor's GEMM is faster, and adds or scales in the same pass"
     if p.rows > MOST_FUSED_ROWS and p.batch * p.columns * p.depth < 2**20:
         return f"beside a product of {p.rows} rows, expanding so small a weight costs little"
+    if p.rows > MOST_FUSED_ROWS and stays_expanded():
+        return f"the weight is expanded for another use, and at {p.rows} rows the GEMM is as fast"
     tf32 = p.x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     if tf32 and 64 < p.rows <= MOST_FUSED_ROWS:
         return "the vendor's GEMM may use TF32, where our kernel keeps all of float32's bits"
