@@ -29,6 +29,7 @@ PROBLEMS = (
     (1, 512, 7168, torch.bfloat16, (16,)),
     (32, 7168, 16384, torch.float16, None),
     (64, 7168, 2080, torch.bfloat16, (256, 2)),
+    (150, 7168, 7168, torch.bfloat16, None),
     (256, 7168, 7168, torch.bfloat16, None),
     (40, 7168, 2048, torch.float32, (8,)),
 )
