@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 
-from mla_fx.formats import dequantize_mxfp4
 from mla_fx.lowering.device import gpu
 from mla_fx.lowering.linear_problem import describe
 from mla_fx.ops.linear_call import LinearCall
@@ -108,15 +107,13 @@ def test_tiles_of_two_bands(rows, table):
     values = {None: None, "e2m1": torch.tensor(E2M1), "another": torch.arange(16.0) - 7}[table]
     call = LinearCall(x, codes, scales, bias, None if values is None else values.cuda())
     plan = triton_launch.Plan(describe(call), gpu(x.device), search=False)
-    weight = dequantize_mxfp4(codes, scales, torch.float64, call.code_table)
-    want = x.double() @ weight.mT + bias[:, None]
+    want = reference(*call[:5])
     banded = [t for t in plan.tilings(gluon=True) if t and len(t.bands) == 2 and t.splits <= 2]
     assert banded or plan.gpu.arch != "sm90"
     for tiling in {t.splits: t for t in reversed(banded)}.values():
         poison_the_allocator("cuda")
-        assert relative_error(plan.launch(plan.prepare(tiling), call), want) < TOLERANCE[BF16], (
-            tiling
-        )
+        got = plan.launch(plan.prepare(tiling), call)
+        assert relative_error(got, want) < TOLERANCE[BF16], tiling
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
